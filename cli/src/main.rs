@@ -1,0 +1,3 @@
+//! Runs, diagnoses and checks the srd plugin.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Creates and controls a fabric of software EFA devices.

@@ -1,0 +1,1 @@
+//! A software EFA device beneath stock rdma-core.

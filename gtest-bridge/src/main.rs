@@ -1,0 +1,3 @@
+//! Runs UCX's own test suite against the plugin.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The srd transport for UCX on AWS EFA.

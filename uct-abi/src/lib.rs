@@ -1,0 +1,1 @@
+//! UCX's types and symbols, and what differs between its releases.

@@ -1,0 +1,1 @@
+//! UCT and UCP for the project's tools, tests and benchmarks.
