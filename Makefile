@@ -16,3 +16,5 @@ test: all lint
 
 clean:
 	cargo clean
+
+-include */*.mk
