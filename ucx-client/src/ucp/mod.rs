@@ -1,0 +1,11 @@
+//! UCP, the protocol layer that applications use.
+
+mod context;
+mod ep;
+mod request;
+mod worker;
+
+pub use context::{Context, Memory};
+pub use ep::{Ep, ErrorMode, Rkey, Sgl};
+pub use request::Request;
+pub use worker::{Message, Worker};
