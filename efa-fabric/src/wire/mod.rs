@@ -1,0 +1,28 @@
+//! What lies between the processes of a fabric. For `efa-sim` only.
+//!
+//! The process that posts a request carries it out to the end: it takes the receiver's buffer,
+//! copies the payload into the receiver's memory and writes the receiver's completion. So a peer
+//! need not run for its NIC to answer. All of it happens under one lock, which survives the death
+//! of its holder.
+
+mod completion;
+mod delivery;
+mod peers;
+mod records;
+mod rings;
+mod shared;
+mod slots;
+mod tables;
+
+pub use completion::Completion;
+pub use delivery::{DATAGRAM_PREFIX, Route};
+pub use peers::{Peers, Place};
+pub use records::{
+    Cq, CqSlot, Domain, Handle, Owner, Qp, REGIONS, Region, RingFile, access, backing, qp_state,
+};
+pub use rings::{Rings, control};
+pub use shared::{Log, Shared};
+pub use slots::Slots;
+pub use tables::Tables;
+
+pub use crate::fault::{Effect, End};
