@@ -155,7 +155,7 @@ impl Peers {
                 key: descriptor.lkey_ctrl & LKEY_MASK,
                 address: descriptor.address,
             };
-            let mut place = match tables.resolve(route.to.nic, qp.domain, &buffer, access::LOCAL_WRITE) {
+            let place = match tables.resolve(route.to.nic, qp.domain, &buffer, access::LOCAL_WRITE) {
                 Ok(place) => place,
                 Err(reason) => {
                     tables.shared.violation(
@@ -168,10 +168,9 @@ impl Peers {
             };
             let skipped = skip.min(descriptor.length.into());
             skip -= skipped;
-            place.position += skipped as u64;
             let part;
             (part, payload) = payload.split_at(payload.len().min(usize::from(descriptor.length) - skipped));
-            self.write(tables, place, part)?;
+            self.write(tables, place.after(skipped), part)?;
         }
         Ok(status::OK)
     }

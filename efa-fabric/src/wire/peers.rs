@@ -29,6 +29,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn after(self, bytes: usize) -> Self {
+        Self { position: self.position + bytes as u64, ..self }
+    }
+
     /// The address, if this is ordinary memory of the calling process.
     pub fn local(&self, tables: &Tables<'_>) -> Option<*mut u8> {
         (self.owner == tables.me && self.backing == backing::HOST).then_some(self.position as *mut u8)

@@ -1,0 +1,252 @@
+//! The kernel driver: the commands that libibverbs writes to a command descriptor.
+
+mod abi;
+mod completion_queues;
+mod domains;
+mod pinning;
+mod query;
+mod queue_pairs;
+mod regions;
+
+use std::{
+    io,
+    os::fd::{IntoRawFd, RawFd},
+    slice,
+};
+
+use abi::{ExtendedHeader, Header, parse};
+use efa_fabric::{
+    NicId,
+    wire::{Owner, Shared},
+};
+use rustc_hash::FxHashMap;
+use rustix::io::Errno;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::nic::Nic;
+
+const EXTENDED: u32 = 1 << 31;
+
+/// One open device, and what has been created through it. Handles are slots of the shared tables,
+/// or keys of `Nic::queues` and `Nic::completion_queues`.
+#[derive(Default)]
+struct Context {
+    nic: NicId,
+    domains: Vec<u32>,
+    /// A slot once for each reference, with its domain.
+    address_handles: Vec<(u32, u32)>,
+    regions: FxHashMap<u32, regions::Registration>,
+    completion_queues: Vec<u32>,
+    queue_pairs: FxHashMap<u32, queue_pairs::QueuePair>,
+}
+
+/// The driver, as far as this process uses it.
+pub struct Driver {
+    pub nic: Nic,
+    contexts: FxHashMap<RawFd, Context>,
+    dmabufs: pinning::Dmabufs,
+    dice: fastrand::Rng,
+}
+
+/// A command in progress.
+struct Call<'a> {
+    context: &'a mut Context,
+    nic: &'a mut Nic,
+    dmabufs: &'a mut pinning::Dmabufs,
+    dice: &'a mut fastrand::Rng,
+}
+
+/// The bytes of a command: the part that every driver has, and EFA's own.
+struct Message<'a> {
+    core: &'a [u8],
+    efa: &'a [u8],
+    core_reply: &'a mut [u8],
+    efa_reply: &'a mut [u8],
+}
+
+impl Message<'_> {
+    fn core<T: FromBytes + IntoBytes>(&self) -> T {
+        parse(self.core)
+    }
+
+    fn reply(
+        &mut self,
+        core: impl IntoBytes + Immutable,
+        efa: impl IntoBytes + Immutable,
+    ) -> Result<(), Errno> {
+        for (reply, bytes) in
+            [(&mut *self.core_reply, core.as_bytes()), (&mut *self.efa_reply, efa.as_bytes())]
+        {
+            let length = bytes.len().min(reply.len());
+            reply[..length].copy_from_slice(&bytes[..length]);
+            reply[length..].fill(0);
+        }
+        Ok(())
+    }
+}
+
+type Handler = fn(&mut Call<'_>, &mut Message<'_>) -> Result<(), Errno>;
+
+/// A command's handler, and the sizes of its core part and core reply when it is not extended.
+fn command(number: u32) -> Option<(Handler, usize, usize)> {
+    Some(match number {
+        0 => (query::context, 0, 8),
+        1 => (query::device, 0, 176),
+        2 => (query::port, 8, 40),
+        3 => (domains::allocate, 0, 4),
+        4 => (|call, message| domains::free(call, message.core()), 4, 0),
+        5 => (domains::create_handle, 48, 4),
+        8 => (|call, message| domains::destroy_handle(call, message.core()), 4, 0),
+        9 => (regions::register, 32, 12),
+        13 => (|call, message| regions::deregister(call, message.core()), 4, 0),
+        17 => (completion_queues::create_channel, 0, 4),
+        18 => (completion_queues::create, 24, 8),
+        20 => (|call, message| message.reply(completion_queues::destroy(call, message.core())?, ()), 8, 8),
+        24 => (queue_pairs::create, 48, 32),
+        25 => (queue_pairs::query, 8, 128),
+        26 => (queue_pairs::modify, 112, 0),
+        27 => (
+            |call, message| queue_pairs::destroy(call, message.core()).and_then(|()| message.reply((), ())),
+            8,
+            4,
+        ),
+        _ => return None,
+    })
+}
+
+impl Driver {
+    pub fn new(shared: &'static Shared, me: Owner) -> io::Result<Self> {
+        let dice = fastrand::Rng::with_seed(shared.config.seed);
+        Ok(Self {
+            nic: Nic::new(shared, me)?,
+            contexts: FxHashMap::default(),
+            dmabufs: Default::default(),
+            dice,
+        })
+    }
+
+    pub fn open(&mut self, nic: NicId) -> Result<RawFd, Errno> {
+        let fd = self.nic.memory.command_descriptor()?.into_raw_fd();
+        // The number may be that of a descriptor that was closed unseen.
+        let _ = self.close(fd);
+        self.contexts.insert(fd, Context { nic, ..Context::default() });
+        Ok(fd)
+    }
+
+    pub fn nic_of(&mut self, fd: RawFd) -> Result<NicId, Errno> {
+        Ok(self.call(fd)?.context.nic)
+    }
+
+    fn call(&mut self, fd: RawFd) -> Result<Call<'_>, Errno> {
+        let context = self.contexts.get_mut(&fd).ok_or(Errno::ACCESS)?;
+        Ok(Call { context, nic: &mut self.nic, dmabufs: &mut self.dmabufs, dice: &mut self.dice })
+    }
+
+    /// Destroys what is left of a context.
+    pub fn close(&mut self, fd: RawFd) -> Result<(), Errno> {
+        let call = &mut self.call(fd)?;
+        let queue_pairs: Vec<_> = call.context.queue_pairs.keys().copied().collect();
+        let regions: Vec<_> = call.context.regions.keys().copied().collect();
+        queue_pairs.into_iter().try_for_each(|handle| queue_pairs::destroy(call, handle))?;
+        regions.into_iter().try_for_each(|handle| regions::deregister(call, handle))?;
+        while let Some(&handle) = call.context.completion_queues.last() {
+            completion_queues::destroy(call, handle)?;
+        }
+        while let Some(&(handle, _)) = call.context.address_handles.last() {
+            domains::destroy_handle(call, handle)?;
+        }
+        while let Some(&handle) = call.context.domains.last() {
+            domains::free(call, handle)?;
+        }
+        self.contexts.remove(&fd);
+        Ok(())
+    }
+
+    /// Runs a command.
+    ///
+    /// # Safety
+    /// Any response address in it points to as many writable bytes as its header says.
+    pub unsafe fn write(&mut self, fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
+        let (header, body) = Header::read_from_prefix(bytes).map_err(|_| Errno::INVAL)?;
+        let (handler, core_size, reply_size) = command(header.command & !EXTENDED).ok_or(Errno::OPNOTSUPP)?;
+        let (in_words, out_words) = (usize::from(header.in_words), usize::from(header.out_words));
+        let (response, body, core_size, reply_size, total_reply) = if header.command & EXTENDED != 0 {
+            let (more, body) = ExtendedHeader::read_from_prefix(body).map_err(|_| Errno::INVAL)?;
+            (
+                more.response,
+                body,
+                8 * in_words,
+                8 * out_words,
+                8 * (out_words + usize::from(more.driver_out_words)),
+            )
+        } else if reply_size > 0 {
+            let (response, body) = u64::read_from_prefix(body).map_err(|_| Errno::INVAL)?;
+            (response, body, core_size, reply_size, 4 * out_words)
+        } else {
+            (0, body, core_size, 0, 0)
+        };
+        let reply = if response == 0 {
+            &mut []
+        } else {
+            // SAFETY: the caller's duty.
+            unsafe { slice::from_raw_parts_mut(response as *mut u8, total_reply) }
+        };
+        let (core, efa) = body.split_at_checked(core_size).ok_or(Errno::INVAL)?;
+        let (core_reply, efa_reply) = reply.split_at_mut_checked(reply_size).ok_or(Errno::NOSPC)?;
+        handler(&mut self.call(fd)?, &mut Message { core, efa, core_reply, efa_reply })
+    }
+
+    /// Runs an ioctl. Refusing all but dmabuf registration makes the library use `write`.
+    ///
+    /// # Safety
+    /// `argument` is what `request` calls for.
+    pub unsafe fn ioctl(
+        &mut self,
+        fd: RawFd,
+        request: u32,
+        argument: *mut abi::IoctlHeader,
+    ) -> Result<(), Errno> {
+        const VERBS_IOCTL: u32 = 0xc018_1b01;
+        const REG_DMABUF_MR: (u16, u16) = (7, 4);
+        // SAFETY: the caller's duty; the header says how many attributes follow it.
+        unsafe {
+            match argument.as_ref().filter(|_| request == VERBS_IOCTL).copied() {
+                Some(header) if (header.object, header.method) == REG_DMABUF_MR => {
+                    let attributes =
+                        slice::from_raw_parts_mut(argument.add(1).cast(), header.attributes.into());
+                    regions::register_dmabuf(&mut self.call(fd)?, attributes)
+                }
+                _ => Err(Errno::NOTTY),
+            }
+        }
+    }
+}
+
+impl Call<'_> {
+    fn profile(&self) -> &'static efa_fabric::Profile {
+        self.nic.shared.profile(self.context.nic)
+    }
+
+    fn check_domain(&self, domain: u32) -> Result<(), Errno> {
+        if self.context.domains.contains(&domain) { Ok(()) } else { Err(Errno::INVAL) }
+    }
+}
+
+/// Takes something that is limited, if need be from what dead processes held.
+fn claim<T>(
+    tables: &mut efa_fabric::wire::Tables<'_>,
+    take: impl Fn(&mut efa_fabric::wire::Tables<'_>) -> Option<T>,
+) -> Result<T, Errno> {
+    take(tables)
+        .or_else(|| {
+            tables.reap();
+            take(tables)
+        })
+        .ok_or(Errno::NOMEM)
+}
+
+/// An offset in the memfd as libefa wants it: the key of a page, and the offset in that page.
+fn page_and_offset(offset: u64) -> (u64, u32) {
+    let within = offset % rustix::param::page_size() as u64;
+    (offset - within, within as u32)
+}

@@ -1,0 +1,192 @@
+//! The NICs, as far as this process uses them.
+
+mod entry;
+mod memory;
+mod queue;
+mod request;
+mod trap;
+
+use std::{
+    fs::File,
+    io,
+    sync::{Arc, atomic::Ordering::Acquire},
+    time::{Duration, Instant},
+};
+
+use efa_fabric::{
+    NicId, Stepping,
+    wire::{Cq, Owner, Peers, Rings, Shared, Tables},
+};
+pub use memory::{Memory, SEALS};
+pub use queue::{QueueSetup, SendQueue};
+use request::Step;
+use slab::Slab;
+pub use trap::Trap;
+
+/// Bytes of RDMA in one automatic step, after which other processes get the fabric's lock.
+const STEP_BYTES: usize = 512 << 10;
+/// Steps that `settle` takes at most.
+const SETTLE_STEPS: usize = 256;
+/// Time between two looks at requests that wait for something.
+const RETRY_INTERVAL: Duration = Duration::from_micros(50);
+
+/// What a step did and what it left.
+#[derive(Clone, Copy, Default)]
+pub struct Activity {
+    pub fetched: usize,
+    pub completed: usize,
+    /// Requests are on their way, and further steps will bring them to an end.
+    pub moving: bool,
+    /// Requests wait for a receive, a timeout, the rate limit or the end of a fault.
+    pub waiting: bool,
+}
+
+impl Activity {
+    pub fn worked(&self) -> bool {
+        self.fetched + self.completed > 0 || self.moving
+    }
+}
+
+/// A completion queue of this process.
+pub struct CompletionQueue {
+    pub nic: NicId,
+    pub slot: usize,
+    /// Its row, as it was created.
+    pub record: Cq,
+    pub rings: Arc<Rings>,
+    pub channel: Option<File>,
+    pub trap: Option<Trap>,
+}
+
+/// All that an idle step reads of a send queue.
+#[derive(Clone, Copy, Default)]
+struct Watch {
+    doorbell: u32,
+    moving: bool,
+    waiting: bool,
+}
+
+pub struct Nic {
+    pub shared: &'static Shared,
+    me: Owner,
+    pub memory: Memory,
+    pub peers: Peers,
+    /// The key of a send queue is the index of its doorbell.
+    pub queues: Slab<SendQueue>,
+    watches: Vec<Watch>,
+    pub completion_queues: Slab<CompletionQueue>,
+    started: Instant,
+    /// Device time: the sum of what `step` was given, or the wall clock if stepping is automatic.
+    clock: Duration,
+    next_retry: Duration,
+    staging: Vec<u8>,
+}
+
+impl Nic {
+    pub fn new(shared: &'static Shared, me: Owner) -> io::Result<Self> {
+        Ok(Self {
+            shared,
+            me,
+            memory: Memory::new()?,
+            peers: Peers::default(),
+            queues: Slab::new(),
+            watches: Vec::new(),
+            completion_queues: Slab::new(),
+            started: Instant::now(),
+            clock: Duration::ZERO,
+            next_retry: Duration::ZERO,
+            staging: vec![0; 1 << 16],
+        })
+    }
+
+    pub fn tables(&self) -> Tables<'static> {
+        self.shared.lock(Some(self.me))
+    }
+
+    fn is_automatic(&self) -> bool {
+        self.shared.config.stepping == Stepping::Automatic
+    }
+
+    pub fn has_queues(&self) -> bool {
+        !self.queues.is_empty()
+    }
+
+    /// Starts watching the doorbell of a send queue that is new, reset or gone.
+    pub fn rewind(&mut self, key: usize) {
+        self.watches.resize(self.watches.len().max(key + 1), Watch::default());
+        self.watches[key] = Watch::default();
+        self.memory.doorbell(key).store(0, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn step(&mut self, time: Duration) -> Activity {
+        let began = self.clock;
+        self.clock = self.clock.saturating_add(time);
+        let (mut urgent, mut waiting) = (false, false);
+        for (key, watch) in self.watches.iter().enumerate() {
+            urgent |= watch.moving || watch.doorbell != self.memory.doorbell(key).load(Acquire);
+            waiting |= watch.waiting;
+        }
+        if urgent || waiting && (!self.is_automatic() || self.started.elapsed() >= self.next_retry) {
+            return self.work(began, true);
+        }
+        Activity { waiting, ..Activity::default() }
+    }
+
+    /// Reads new entries and, if `execute` is set, moves requests on.
+    fn work(&mut self, mut began: Duration, execute: bool) -> Activity {
+        let (now, automatic) = (self.started.elapsed(), self.is_automatic());
+        if automatic {
+            (self.clock, began) = (now, now);
+        }
+        let retry = now >= self.next_retry || !automatic;
+        if retry {
+            self.next_retry = now + RETRY_INTERVAL;
+        }
+        let mut step = Step {
+            tables: self.tables(),
+            peers: &mut self.peers,
+            staging: &mut self.staging,
+            now,
+            retry,
+            bytes_left: 0,
+            activity: Activity::default(),
+        };
+        for (key, watch) in self.watches.iter_mut().enumerate() {
+            let doorbell = self.memory.doorbell(key).load(Acquire);
+            let due = doorbell != watch.doorbell || watch.moving || watch.waiting && retry;
+            if let Some(queue) = self.queues.get_mut(key).filter(|_| due) {
+                let backlog = queue.fetch(&mut step, doorbell, began..self.clock);
+                step.bytes_left = if automatic { STEP_BYTES } else { usize::MAX };
+                let moving = !execute || queue.advance(&mut step);
+                *watch = Watch { doorbell, moving, waiting: backlog || queue.has_requests() };
+            }
+            step.activity.moving |= watch.moving;
+            step.activity.waiting |= watch.waiting;
+        }
+        step.activity
+    }
+
+    /// Comes before anything is destroyed. A NIC would by then have dealt with what was rung, since
+    /// it is much faster than a command. Stepped by hand, this one only reads the entries.
+    pub fn settle(&mut self) {
+        if !self.is_automatic() {
+            self.work(self.clock, false);
+            return;
+        }
+        for _ in 0..SETTLE_STEPS {
+            if !self.step(Duration::ZERO).moving {
+                break;
+            }
+        }
+    }
+
+    /// Raises the events of queues that were armed with completions unread.
+    pub fn answer_late_arming(&mut self) {
+        for (_, cq) in &self.completion_queues {
+            if cq.record.overdue_arming(&cq.rings).is_some() {
+                self.peers.raise_overdue(&mut self.tables(), cq.nic, cq.slot, &cq.rings);
+            }
+        }
+    }
+}
