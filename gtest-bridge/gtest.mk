@@ -1,0 +1,14 @@
+.PHONY: gtest gtest-quick gtest-build
+
+# make gtest [FILTER='srd/test_md*'] [ARGS=--compare]
+gtest: export FILTER ?= srd/*
+gtest: gtest-build
+	@$(BUILT)/gtest-bridge $(ARGS) -- "$$FILTER"
+
+gtest-quick: gtest-build
+	$(BUILT)/gtest-bridge --quick
+
+gtest-build: all
+	gtest-bridge/host/build.sh
+
+test: gtest-quick
