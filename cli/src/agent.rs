@@ -1,0 +1,75 @@
+//! Runs a part of this program in a child process, which has its own preloads and may crash alone.
+
+use std::{
+    fs::File,
+    io::{Read, Seek},
+    process::{Child, Command, ExitCode},
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    sys::{prctl, signal::Signal},
+    unistd::alarm,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// Tells the answer from UCX's log, which shares standard output.
+const MARK: &str = "ucx-srd answer: ";
+/// Ends an agent that hangs inside a call.
+const LIFETIME_SECONDS: u32 = 600;
+
+/// The command that starts this program with a hidden subcommand.
+pub fn command(subcommand: &str) -> Result<Command> {
+    let mut command = Command::new(crate::launch::this_program()?);
+    command.arg(subcommand);
+    Ok(command)
+}
+
+/// A running agent.
+pub struct Agent {
+    child: Child,
+    output: File,
+}
+
+/// What an agent answered or why it did not, and all else that it printed.
+pub struct Finished<T> {
+    pub answer: Result<T, String>,
+    pub log: Vec<String>,
+}
+
+impl Agent {
+    pub fn start(mut command: Command) -> Result<Self> {
+        let output = tempfile::tempfile().context("cannot create a temporary file")?;
+        command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+        Ok(Self { child: command.spawn().context("cannot start a child process")?, output })
+    }
+
+    pub fn finish<T: DeserializeOwned>(mut self) -> Result<Finished<T>> {
+        let status = self.child.wait()?;
+        let mut bytes = Vec::new();
+        self.output.rewind()?;
+        self.output.read_to_end(&mut bytes)?;
+
+        let mut finished =
+            Finished { answer: Err(format!("the process ended with {status}")), log: Vec::new() };
+        for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.is_empty()) {
+            match line.strip_prefix(MARK) {
+                Some(answer) => finished.answer = serde_json::from_str(answer)?,
+                None => finished.log.push(line.to_owned()),
+            }
+        }
+        if !status.success() {
+            finished.answer = Err(format!("the process ended with {status}"));
+        }
+        Ok(finished)
+    }
+}
+
+/// The agent's side: does the work and prints the answer.
+pub fn serve<T: Serialize>(work: impl FnOnce() -> Result<T>) -> Result<ExitCode> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    alarm::set(LIFETIME_SECONDS);
+    let answer = work().map_err(|error| format!("{error:#}"));
+    println!("\n{MARK}{}", serde_json::to_string(&answer)?);
+    Ok(ExitCode::SUCCESS)
+}

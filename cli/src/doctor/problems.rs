@@ -1,0 +1,144 @@
+//! What is wrong, and how to put it right.
+
+use serde::Serialize;
+
+use super::{
+    Report,
+    hardware::Nic,
+    probe::{Findings, Selected},
+};
+use crate::{
+    launch::Srd,
+    run::defaults::{DomainLimit, SettingFiles, UNUSED_NICS_FIX, unused_nics},
+};
+
+/// The first releases of rdma-core with direct rings, and with wide entries.
+const DIRECT_RINGS: u32 = 59;
+const WIDE_ENTRIES: u32 = 63;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// srd would not work.
+    Error,
+    /// It would, but slower or not for every job.
+    Warning,
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    pub severity: Severity,
+    pub cause: String,
+    pub fix: String,
+}
+
+fn error(cause: impl Into<String>, fix: &str) -> Problem {
+    Problem { severity: Severity::Error, cause: cause.into(), fix: fix.into() }
+}
+
+fn warning(cause: impl Into<String>, fix: &str) -> Problem {
+    Problem { severity: Severity::Warning, ..error(cause, fix) }
+}
+
+pub fn find(report: &Report, findings: Result<&Findings, &str>) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    if report.nics.is_empty() {
+        problems.push(error(
+            "this machine has no EFA",
+            "launch an instance type that supports EFA with an EFA interface attached; to try the plugin \
+             without one, add --sim",
+        ));
+    }
+    for nic in report.nics.iter().filter(|nic| nic.name.is_none()) {
+        let cause = format!("the EFA at {} has no kernel driver", nic.pci_address);
+        problems
+            .push(error(cause, "run `sudo modprobe efa`, or AWS's EFA installer if that module is missing"));
+    }
+    match findings {
+        Ok(findings) => problems.extend(in_software(report, findings)),
+        Err(cause) => problems.push(error(
+            cause,
+            "install UCX 1.18 or later, and name it by --ucx, LD_LIBRARY_PATH or its ucx_info on PATH",
+        )),
+    }
+    problems.extend(in_settings(report));
+    problems
+}
+
+fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
+    let nics: Vec<(&Nic, &String)> =
+        report.nics.iter().filter_map(|nic| Some((nic, nic.name.as_ref()?))).collect();
+    if !findings.plugin_registered {
+        let fix = "use a release of UCX from 1.18 on, or a newer plugin; the log below has its reason";
+        return vec![error("the plugin does not recognise this UCX", fix)];
+    }
+    if nics.is_empty() {
+        return Vec::new();
+    }
+    let Some(rdma_core) = &findings.rdma_core else {
+        let fix = "install rdma-core (ibverbs-providers on Debian and Ubuntu, libibverbs on Amazon Linux and \
+                   RHEL), or add its directory to LD_LIBRARY_PATH";
+        return vec![error("libefa.so.1 cannot be loaded", fix)];
+    };
+    if findings.selected == Selected::Builtin {
+        return vec![error("the plugin did not displace the built-in srd", "set UCX_MODULES=^efa")];
+    }
+
+    let mut problems = Vec::new();
+    for (_, name) in nics.iter().filter(|(nic, _)| nic.interface.is_none()) {
+        problems.push(match findings.interfaces.get(*name) {
+            Some(Err(cause)) => error(
+                format!("{name} does not open: {cause}"),
+                "correct the setting or raise the limit that the log below names",
+            ),
+            _ => error(
+                format!("rdma-core cannot use {name}"),
+                "make /dev/infiniband/uverbs* readable and writable; in Docker add --device /dev/infiniband, \
+                 in Kubernetes request vpc.amazonaws.com/efa",
+            ),
+        });
+    }
+    if let Some(cause) = &findings.ucp_error {
+        problems.push(error(
+            format!("UCP cannot send itself a message over srd: {cause}"),
+            "see the log below; UCX_NET_DEVICES must name a NIC as NAME:1, and the security group must allow \
+             all traffic to and from itself",
+        ));
+    }
+
+    let release = rdma_core.version.split('.').next().and_then(|release| release.parse().ok());
+    let lacks = match release.filter(|_| nics.iter().any(|(nic, _)| nic.generation > 1)) {
+        Some(..DIRECT_RINGS) => Some("direct rings, so the slower verbs data path is in use"),
+        Some(..WIDE_ENTRIES) => Some("wide entries, so at most 32 bytes go inline"),
+        _ => None,
+    };
+    problems.extend(lacks.map(|lacks| {
+        let cause = format!("rdma-core {} has no {lacks}", rdma_core.version);
+        warning(cause, &format!("install rdma-core {WIDE_ENTRIES} or later"))
+    }));
+    problems
+}
+
+fn in_settings(report: &Report) -> Vec<Problem> {
+    let (files, mut problems) = (SettingFiles::read(), Vec::new());
+    if let Some(list) = files.choice("UCX_TLS").filter(|list| !selects_srd(list)) {
+        let fix = "add srd to the list, in lower case, as in UCX_TLS=srd,sm,self";
+        problems.push(error(format!("UCX_TLS={list} leaves srd out"), fix));
+    }
+    if let DomainLimit::Unsafe = files.domain_limit(Srd::Plugin, report.nics.len()) {
+        problems.push(warning(unused_nics(report.nics.len()), UNUSED_NICS_FIX));
+    }
+    if let Some(bytes) = report.locked_memory_limit.filter(|_| !report.software_device) {
+        problems.push(warning(
+            format!("only {} KiB of memory can be locked, and every registered buffer counts", bytes >> 10),
+            "run `ulimit -l unlimited`; if that is refused, set memlock in /etc/security/limits.conf, \
+             LimitMEMLOCK=infinity in systemd or --ulimit memlock=-1 in Docker",
+        ));
+    }
+    problems
+}
+
+fn selects_srd(list: &str) -> bool {
+    let names_srd = |list: &str| list.split(',').any(|name| ["srd", "\\srd", "ib", "all"].contains(&name));
+    list.strip_prefix('^').map_or_else(|| names_srd(list), |denied| !names_srd(denied))
+}

@@ -1,0 +1,73 @@
+//! `ucx-srd run`.
+
+pub mod defaults;
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Command, ExitCode},
+};
+
+use anyhow::Result;
+use clap::Args;
+use efa_fabric::Fabric;
+
+use crate::{
+    launch::{self, Srd},
+    sim::SimOptions,
+    supervise::not_started,
+};
+
+/// The exit status for a failure that is not the command's, as with `env` and `timeout`.
+pub const OWN_FAILURE: u8 = 125;
+
+#[derive(Args)]
+pub struct Options {
+    /// Leave the plugin out, so that `srd` is UCX's own
+    #[arg(long)]
+    builtin: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    device: SimOptions,
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    if options.device.sim {
+        return options.device.run_on_fabric(|fabric| prepare(options, Some(fabric)));
+    }
+    let mut command = prepare(options, None)?;
+    let error = command.exec();
+    Ok(not_started(&command, &error))
+}
+
+fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
+    let host = options.device.host;
+    let srd = if options.builtin { Srd::Builtin } else { Srd::Plugin };
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]);
+    launch::load_into(&mut command, srd, fabric.map(|fabric| (fabric, host)))?;
+
+    let nics = match fabric {
+        Some(fabric) => fabric.config().hosts[host].nics,
+        None => fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count),
+    };
+    if defaults::apply(&mut command, srd, nics)? == defaults::DomainLimit::Unsafe {
+        eprintln!("ucx-srd: {}; {}", defaults::unused_nics(nics), defaults::UNUSED_NICS_FIX);
+    }
+
+    // The tools of the UCX that `make` installed are found where the system has none.
+    let tools = Path::new(env!("SRD_UCX_PREFIX")).join("bin");
+    let path = launch::path_list("PATH");
+    if tools.is_dir() && !path.is_empty() && !path.contains(&tools) {
+        let mut extended = env::var_os("PATH").unwrap_or_default();
+        extended.push(":");
+        extended.push(tools);
+        command.env("PATH", extended);
+    }
+    Ok(command)
+}

@@ -1,0 +1,131 @@
+//! One side's interface, connected to the other side's.
+
+use std::{cell::RefCell, thread, time::Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use ucx_client::{
+    Status,
+    uct::{self, Address, Completion, Device, Ep, Iface, IfaceParams, Worker},
+    vfs,
+};
+
+use super::link::{Link, PATIENCE};
+
+/// How the plugin drives an interface.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataPath {
+    #[serde(rename = "data_path")]
+    pub name: String,
+    pub inline_size: u32,
+    pub entry_size: u32,
+}
+
+impl DataPath {
+    pub fn of(iface: &Iface) -> Result<Self> {
+        let read = |file| vfs::read(&format!("{}/srd/{file}", iface.vfs_path()));
+        Ok(Self {
+            name: read("data_path")?,
+            inline_size: read("inline_size")?.parse()?,
+            entry_size: read("entry_size")?.parse()?,
+        })
+    }
+}
+
+/// The device of that name, or the first, among those that a component offers as `srd`.
+pub fn find_device(component: &str, wanted: Option<&str>) -> Result<Device> {
+    let mut devices = uct::devices("srd")?;
+    devices.retain(|device| device.md.component().name == component);
+    ensure!(!devices.is_empty(), "UCX lists no srd device in its component `{component}`");
+    let names = devices.iter().map(|device| &*device.name).collect::<Vec<_>>().join(", ");
+    let is_wanted =
+        |device: &Device| wanted.is_none_or(|name| name == device.name || name == device.md.name());
+    let missing = || format!("there is no device {}; choose one of {names}", wanted.unwrap_or_default());
+    devices.into_iter().find(is_wanted).with_context(missing)
+}
+
+pub fn open(device: &Device) -> Result<Iface> {
+    Iface::open(&Worker::new()?, device, &IfaceParams::default())
+        .with_context(|| format!("cannot open {}", device.name))
+}
+
+pub struct Session {
+    /// 0 for the side that listens, 1 for the one that connects.
+    pub side: u8,
+    pub ep: Ep,
+    link: RefCell<Link>,
+}
+
+impl Session {
+    pub fn connect(side: u8, iface: &Iface, mut link: Link) -> Result<Self> {
+        let ours = iface.address();
+        let (device, theirs) = link.exchange(&(ours.device, ours.iface), || Ok(()))?;
+        let address = Address { device, iface: theirs };
+        iface
+            .reaches(&address, false)
+            .map_err(|reason| anyhow!("the other side is unreachable: {reason}"))?;
+        Ok(Self { side, ep: iface.connect(&address)?, link: link.into() })
+    }
+
+    pub fn iface(&self) -> &Iface {
+        self.ep.iface()
+    }
+
+    /// Swaps values with the other side, and so waits until it has come as far.
+    pub fn exchange<T: Serialize + for<'a> Deserialize<'a>>(&self, value: &T) -> Result<T> {
+        self.link.borrow_mut().exchange(value, || {
+            self.iface().worker().progress();
+            self.check_endpoint()
+        })
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        self.exchange(&())
+    }
+
+    fn check_endpoint(&self) -> Result<()> {
+        match self.iface().errors().first() {
+            Some((_, status)) => bail!("the endpoint failed: {status}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Progresses until `done`. Short waits make no system call, so that timings hold none.
+    pub fn wait(&self, what: &str, mut done: impl FnMut() -> bool) -> Result<()> {
+        let mut start = None;
+        for spins in 1u64.. {
+            if done() {
+                break;
+            }
+            if self.iface().worker().progress() == 0 && spins % 256 == 0 || spins % 65536 == 0 {
+                self.check_endpoint()?;
+                self.link.borrow_mut().receive()?;
+                let waited = start.get_or_insert_with(Instant::now).elapsed();
+                ensure!(waited < PATIENCE, "still waiting for {what} after {PATIENCE:?}");
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Repeats an operation while it lacks resources.
+    pub fn post(&self, mut operation: impl FnMut() -> Status) -> Result<()> {
+        let mut status = Status::OK;
+        self.wait("room to send", || {
+            status = operation();
+            status != Status::NO_RESOURCE
+        })?;
+        Ok(status.check("the call")?)
+    }
+
+    pub fn complete(&self, done: &Completion) -> Result<()> {
+        self.wait("a completion", || done.outstanding() == 0)?;
+        Ok(done.status().check("a request")?)
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        let done = Completion::default();
+        self.post(|| self.ep.flush(0, Some(&done)))?;
+        self.complete(&done)
+    }
+}
