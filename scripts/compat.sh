@@ -1,0 +1,98 @@
+#!/usr/bin/env bash
+# Runs the one plugin on real packages of each UCX and rdma-core release, and on each device profile.
+# Usage: scripts/compat.sh [--corners]
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+make_scratch
+oldest=debian
+if ! type -P apt-get >/dev/null; then
+  oldest=53.0
+  echo "Without apt-get, the oldest rdma-core is conda-forge's $oldest."
+fi
+
+# Puts these releases, and no others, in reach. Usage: use UCX RDMA_CORE
+use() {
+  ucx=$(scripts/package.sh ucx "$1")
+  rdma_core=$(scripts/package.sh rdma-core "$2")
+  export LD_LIBRARY_PATH=$rdma_core PATH=$ucx/../bin:$PATH
+}
+
+# Every operation on every data path, and the path that these releases call for.
+# Usage: selftest UCX RDMA_CORE PROFILE
+selftest() {
+  local release direct=direct inline=80
+  use "$1" "$2"
+  ucx-srd selftest --sim --profile "$3" --seed 1 --ucx "$ucx" --no-timing | tee "$scratch/report"
+  grep -qF "$(realpath "$ucx")/libucp" "$scratch/report" || die "Another UCX was loaded."
+  grep -qF "$(realpath "$rdma_core")/libefa" "$scratch/report" || die "Another rdma-core was loaded."
+
+  release=$(realpath "$rdma_core/libefa.so.1" | awk -F. '{ print $(NF - 1) }')
+  if ((release < 59)) || [[ $3 == v1* ]]; then direct=verbs; fi
+  if ((release < 63)) || [[ $3 != v[34]* ]]; then inline=32; fi
+  grep -q " $direct data path, .* at most $inline\b" "$scratch/report" ||
+    die "Expected the $direct data path and at most $inline inline bytes."
+}
+
+# UCP in a program that links UCX. Usage: perftest UCX RDMA_CORE PROFILE
+perftest() {
+  use "$1" "$2"
+  UCX_LOG_LEVEL=debug ucx-srd run --sim --profile "$3" --seed 1 --counters="$scratch/counters" -- \
+    scripts/perftest.sh -t tag_bw -s 200000 -n 200 -w 0 >"$scratch/output"
+  grep -qE 'inline_wqes' "$scratch/output" || die "The plugin logged no counters."
+  local kind moved=0
+  for kind in send read write; do
+    moved=$((moved + $(counter "$scratch/counters" ${kind}_bytes)))
+  done
+  ((moved >= 200 * 200000)) || die "The device moved only $moved bytes."
+}
+
+# UCX loaded as Python loads it, RTLD_LOCAL. Usage: local_host UCX (LD_PRELOAD | UCX_PLUGIN_PATH)
+local_host() {
+  local route=() program=$helpers/local_host
+  use "$1" 65.0
+  mkdir -p "$helpers"
+  cc -O2 -Wall -Wextra -Werror -I "$(configured SRD_UCX_PREFIX)/include" -o "$program" \
+    scripts/local-host.c clients/probe.c -ldl
+  [[ $2 == LD_PRELOAD ]] || route=(--builtin -- env "UCX_PLUGIN_PATH=$built")
+  # Two copies of UCX in one process would take all memory.
+  ulimit -v $((16 << 20))
+  UCX_TLS=srd ucx-srd run --sim "${route[@]}" "$program" "$(find "$ucx" -name libucp.so -o -name 'libucp-*')"
+}
+
+row() {
+  check "$1: UCX $2, rdma-core $3, $4" "$@"
+}
+
+if [[ ${1:-} == --corners ]]; then
+  row selftest 1.18.1 $oldest v1
+  row selftest 1.18.1 65.0 v4
+  row selftest 1.22.0 $oldest v4
+  row selftest 1.20.1 59.0 v3
+  row selftest nixl 65.0 v3
+  row perftest 1.18.1 $oldest v2
+  check "RTLD_LOCAL: UCX 1.18.1 by LD_PRELOAD" local_host 1.18.1 LD_PRELOAD
+  check "RTLD_LOCAL: UCX nixl by UCX_PLUGIN_PATH" local_host nixl UCX_PLUGIN_PATH
+  summary
+  exit
+fi
+
+for host in 1.18.1 1.19.1 1.20.1 wheel-1.21.0 1.22.0 nixl; do
+  for library in $oldest 57.0 59.0 60.0 63.1 65.0; do
+    for profile in v1-read v2 v4; do
+      row selftest $host "$library" $profile
+    done
+  done
+  for profile in v1 v3 send-only read-only v3,v1; do
+    row selftest $host 65.0 $profile
+  done
+  if [[ $host != nixl ]]; then
+    row perftest $host $oldest v1
+    row perftest $host 65.0 v3
+  fi
+  check "RTLD_LOCAL: UCX $host by LD_PRELOAD" local_host $host LD_PRELOAD
+done
+for host in 1.22.0 wheel-1.22.0 nixl; do
+  check "RTLD_LOCAL: UCX $host by UCX_PLUGIN_PATH" local_host $host UCX_PLUGIN_PATH
+done
+summary

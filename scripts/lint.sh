@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Checks the format and the lints of all Rust, shell and Python in the checkout.
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+sources() {
+  find . -name '.?*' -prune -o -name target -prune -o -name dist -prune -o -name "$1" -print
+}
+
+tools=$(scripts/package.sh lint)/bin
+mapfile -t shell < <(sources '*.sh')
+mapfile -t python < <(sources '*.py')
+
+set -x
+cargo fmt --all --check
+"$tools/shellcheck" --external-sources .ci/run "${shell[@]}"
+"$tools/ruff" format --no-cache --line-length 110 --check "${python[@]}"
+"$tools/ruff" check --no-cache --line-length 110 "${python[@]}"
+"$tools/mypy" --strict --ignore-missing-imports --cache-dir "$helpers/mypy" "${python[@]}"
+cargo clippy --release --workspace --all-targets -- -D warnings
