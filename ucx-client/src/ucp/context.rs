@@ -84,11 +84,9 @@ impl Memory {
         let (mut start, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the packed bytes are copied before they are released.
         unsafe {
-            api()
-                .ucp_memh_pack(self.raw, &Default::default(), &mut start, &mut len)
-                .check("ucp_memh_pack")?;
+            api().ucp_rkey_pack(self.context.raw, self.raw, &mut start, &mut len).check("ucp_rkey_pack")?;
             let packed = slice::from_raw_parts(start.cast::<u8>(), len).to_vec();
-            api().ucp_memh_buffer_release(start, &Default::default());
+            api().ucp_rkey_buffer_release(start);
             Ok(packed)
         }
     }
