@@ -1,0 +1,159 @@
+//! The one loop that drives every column.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{
+    Subject,
+    meter::Meter,
+    payload::{Payload, Piece},
+};
+use crate::case::Case;
+
+/// Messages in one sample of a stream.
+const STREAM_MESSAGES: usize = 100_000;
+/// How finely a waiting host follows the clock of a limited device.
+const WAIT: Duration = Duration::from_nanos(50);
+/// It polls again when the device has done something, or after this many of those.
+const WAITS: usize = 20;
+
+/// A sender and a receiver on two NICs. A failed operation panics.
+pub trait Link {
+    /// Starts every message of a burst, with the receives that they need.
+    fn post(&mut self, burst: &'static [Piece]);
+    /// Polls once, and returns the number of events.
+    fn poll_sender(&mut self) -> usize;
+    fn poll_receiver(&mut self) -> usize;
+    /// Operations whose end the sender will be told of, and has not been.
+    fn sending(&self) -> usize;
+    /// Whether the receiver awaits a message.
+    fn receiving(&self) -> bool;
+}
+
+/// Polls both sides until they are idle.
+#[inline(always)]
+fn drain(link: &mut impl Link) {
+    while link.poll_receiver() + link.poll_sender() > 0 {}
+}
+
+/// Polls the receiver until it has its messages, and the sender until it has the completions of
+/// the `wqes` just done, so that no column pays for a needless empty poll.
+#[inline(always)]
+fn collect(link: &mut impl Link, wqes: usize) {
+    let mut reaped = 0;
+    loop {
+        let received = if link.receiving() { link.poll_receiver() } else { 0 };
+        let sent = if reaped < wqes || link.sending() > 0 { link.poll_sender() } else { 0 };
+        reaped += sent;
+        if received + sent == 0 {
+            return;
+        }
+    }
+}
+
+/// Sends `count` bursts, each when the one before it has ended. A window holds the polls after
+/// one step of the device and the posts before the next.
+pub fn run_bursts(
+    link: &mut impl Link,
+    meter: &mut Meter,
+    burst: &'static [Piece],
+    count: usize,
+    drains: bool,
+) {
+    let mut ended = 0;
+    meter.window(|| link.post(burst));
+    while ended < count {
+        let wqes = meter.step();
+        meter.window(|| {
+            // If the device had nothing to do, a handshake may be waiting on either side.
+            if drains || wqes == 0 {
+                drain(link)
+            } else {
+                collect(link, wqes)
+            }
+            if link.sending() == 0 && !link.receiving() {
+                ended += 1;
+                if ended < count {
+                    link.post(burst);
+                }
+            }
+        });
+    }
+    meter.sample.messages += count * burst.len();
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative")
+}
+
+/// Keeps `outstanding` sends in flight. The cost is simulated time, which passes as the host works
+/// or waits, and in which the device works at its limited rate.
+fn run_stream(link: &mut impl Link, meter: &mut Meter, message: &'static [Piece], outstanding: usize) {
+    let (mut posted, mut clock) = (0, Duration::ZERO);
+    while posted < STREAM_MESSAGES || link.sending() > 0 || link.receiving() {
+        let (mut events, before) = (0, cpu_time());
+        let host = meter.window(|| {
+            events = link.poll_receiver() + link.poll_sender();
+            while posted < STREAM_MESSAGES && link.sending() < outstanding {
+                link.post(message);
+                posted += 1;
+            }
+        });
+        // A sample is too long to escape preemption, which must not count as the host's work.
+        let worked = Duration::from_nanos(host.max(1.0) as u64).min(cpu_time() - before);
+        let mut done = meter.advance(worked);
+        clock += worked;
+        for _ in 0..WAITS {
+            if events + done > 0 {
+                break;
+            }
+            done = meter.advance(WAIT);
+            clock += WAIT;
+        }
+    }
+    meter.sample.messages += STREAM_MESSAGES;
+    meter.sample.cost = clock.as_nanos() as f64;
+}
+
+/// Finishes, untimed, whatever is left: handshakes, acknowledgements and their completions.
+pub fn settle(link: &mut impl Link, meter: &mut Meter) {
+    drain(link);
+    while meter.step() > 0 {
+        drain(link);
+    }
+}
+
+/// Sends one burst of fresh, distinct messages, and compares every byte.
+pub fn check(link: &mut impl Link, meter: &mut Meter, payload: &mut Payload) -> Result<()> {
+    payload.renew();
+    payload.inbox.keep.set(true);
+    run_bursts(link, meter, payload.distinct, 1, false);
+    settle(link, meter);
+    payload.inbox.keep.set(false);
+    payload.verify()
+}
+
+/// A link with the row's traffic.
+pub struct Traffic<L> {
+    pub case: Case,
+    pub payload: Payload,
+    pub link: L,
+}
+
+impl<L: Link> Subject for Traffic<L> {
+    fn run(&mut self, meter: &mut Meter) -> Result<()> {
+        if self.case.limited {
+            run_stream(&mut self.link, meter, &self.payload.timed[..1], self.case.burst);
+        } else {
+            run_bursts(&mut self.link, meter, self.payload.timed, self.case.bursts(), self.case.drain);
+        }
+        settle(&mut self.link, meter);
+        Ok(())
+    }
+
+    fn check(&mut self, meter: &mut Meter) -> Result<()> {
+        check(&mut self.link, meter, &mut self.payload)
+    }
+}
