@@ -4,7 +4,10 @@ use std::{
     io,
     os::fd::AsFd,
     ptr,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
@@ -46,7 +49,8 @@ impl Rings {
 
     /// Where the first ring starts.
     pub fn start() -> usize {
-        rustix::param::page_size()
+        static PAGE_SIZE: LazyLock<usize> = LazyLock::new(rustix::param::page_size);
+        *PAGE_SIZE
     }
 
     pub(super) fn base(&self) -> *mut u8 {

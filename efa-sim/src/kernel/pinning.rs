@@ -55,6 +55,26 @@ fn advise(range: Range<u64>, advice: Advice) -> Result<(), Errno> {
     unsafe { madvise(start as *mut c_void, (range.end - start) as usize, advice) }
 }
 
+/// Tells valgrind, which cannot see other processes write, that a range holds defined values.
+/// Outside valgrind the instructions do nothing.
+pub fn mark_defined(start: u64, length: u64) {
+    const MAKE_DEFINED_IF_ADDRESSABLE: u64 = 0x4d43_000b;
+    let request = [MAKE_DEFINED_IF_ADDRESSABLE, start, length, 0, 0, 0];
+    // SAFETY: the rotations add up to whole turns, and the last instruction changes nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!(
+            "rol rdi, 3; rol rdi, 13; rol rdi, 61; rol rdi, 51; xchg rbx, rbx",
+            in("rax") &request, inout("rdx") 0u64 => _,
+        );
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!(
+            "ror x12, x12, #3; ror x12, x12, #13; ror x12, x12, #51; ror x12, x12, #61; orr x10, x10, x10",
+            in("x4") &request, inout("x3") 0u64 => _,
+        );
+    }
+}
+
 /// The descriptor of this process for the memfd `inode`.
 fn find_memfd(inode: u64) -> Option<RawFd> {
     fs::read_dir("/proc/self/fd").ok()?.flatten().find_map(|link| {

@@ -9,7 +9,7 @@ use super::{
     Call, Message,
     abi::{self, IoctlAttribute},
     claim,
-    pinning::Pinned,
+    pinning::{Pinned, mark_defined},
     query::MAX_REGION_BYTES,
 };
 
@@ -67,6 +67,9 @@ pub fn register(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Er
     check(call, &request, rustix::param::page_size() as u64)?;
     let (writable, gpu) = (request.access & access::LOCAL_WRITE != 0, call.nic.shared.config.gpu_by_address);
     let pinned = call.dmabufs.pin_address(request.start..request.start + request.length, writable, gpu)?;
+    if writable {
+        mark_defined(request.start, request.length);
+    }
     message.reply(add(call, &request, pinned, false)?, ())
 }
 

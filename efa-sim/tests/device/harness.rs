@@ -1,0 +1,150 @@
+//! Runs a test's body in a process of its own, on a fabric of its own.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{Read, Seek},
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus},
+    sync::OnceLock,
+    thread,
+    time::{Duration, Instant},
+};
+
+use efa_fabric::{Config, Device, FABRIC_VARIABLE, Fabric, LIBRARY, OnViolation, Profile};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+const ROLE: &str = "EFA_SIM_TEST_ROLE";
+const PORT_LIBRARY: &str = "EFA_SIM_TEST_PORT";
+
+pub fn device_library() -> PathBuf {
+    env::current_exe().unwrap().with_file_name(LIBRARY)
+}
+
+/// Compiles a C file of this repository into a shared library.
+pub fn compile(source: &str, flags: &[String]) -> PathBuf {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let library = directory.join(source.with_extension("efa-sim.so").file_name().unwrap());
+    let fresh = tempfile::NamedTempFile::new_in(directory).unwrap().into_temp_path();
+    let mut cc = Command::new("cc");
+    assert!(
+        cc.args(["-shared", "-fPIC", "-o"]).arg(&fresh).arg(source).args(flags).status().unwrap().success()
+    );
+    fs::rename(&fresh, &library).unwrap();
+    library
+}
+
+pub fn port_library() -> &'static Path {
+    static BUILT: OnceLock<PathBuf> = OnceLock::new();
+    BUILT.get_or_init(|| {
+        env::var_os(PORT_LIBRARY).map(PathBuf::from).unwrap_or_else(|| {
+            let paths = env!("SRD_LIBRARY_PATH").split(':').filter(|path| !path.is_empty());
+            let mut flags: Vec<_> =
+                paths.flat_map(|path| [format!("-L{path}"), format!("-Wl,-rpath,{path}")]).collect();
+            flags.extend([concat!("-I", env!("SRD_VERBS_INCLUDE")), "-lefa", "-libverbs"].map(String::from));
+            compile("tests/device/port.c", &flags)
+        })
+    })
+}
+
+pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = poll() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+/// A child that is killed when it is dropped.
+pub struct Running {
+    pub child: Child,
+    output: File,
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let output = tempfile::tempfile().unwrap();
+        let child = command.stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap()).spawn();
+        Self { child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")), output }
+    }
+
+    pub fn finish(mut self) -> (ExitStatus, String) {
+        let status = wait_for("a child to exit", || self.child.try_wait().unwrap());
+        let mut text = String::new();
+        self.output.rewind().and_then(|()| self.output.read_to_string(&mut text)).unwrap();
+        (status, text)
+    }
+
+    pub fn succeed(self) -> String {
+        let (status, text) = self.finish();
+        assert!(status.success(), "{status}\n{text}");
+        text
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The fabric, from inside one of a test's processes.
+pub struct Inside {
+    pub fabric: Fabric,
+    test: &'static str,
+}
+
+impl Inside {
+    /// Empty in the first process.
+    pub fn role(&self) -> String {
+        env::var(ROLE).unwrap_or_default()
+    }
+
+    /// Runs this test's body once more, in another process.
+    pub fn spawn(&self, host: usize, role: &str) -> Running {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args([self.test, "--exact", "--nocapture"]).env(ROLE, role).env(PORT_LIBRARY, port_library());
+        Running::start(self.fabric.enter(command.env_remove("LD_PRELOAD"), host, device_library()))
+    }
+
+    /// Steps until whatever can complete has completed.
+    pub fn run(&self) -> usize {
+        let device = Device::current().unwrap();
+        (0..200).map(|_| device.step()).sum()
+    }
+
+    /// Checks that exactly one more rule has been broken than `before`.
+    #[track_caller]
+    pub fn expect_violation(&self, before: usize, rule: &str) {
+        let violations = self.fabric.violations();
+        assert!(
+            violations.len() == before + 1 && violations[before].contains(rule),
+            "{rule}: {violations:#?}"
+        );
+    }
+}
+
+/// `body` is a closure written in the test function, whose name it carries.
+pub fn on_fabric<F: FnOnce(&Inside)>(config: Config, body: F) {
+    let test = std::any::type_name::<F>().trim_start_matches("device::").trim_end_matches("::{{closure}}");
+    if env::var_os(FABRIC_VARIABLE).is_some() && env::var_os(ROLE).is_some() {
+        return body(&Inside { fabric: Fabric::current().unwrap(), test });
+    }
+    let outside = Inside { fabric: Fabric::create(&config).unwrap(), test };
+    let output = outside.spawn(0, "").succeed();
+    assert!(output.contains("1 passed"), "{output}");
+}
+
+/// One host with three NICs, stepped by hand.
+pub fn by_hand(profile: Profile) -> Config {
+    Config::new(1, 3, profile).manual()
+}
+
+pub fn forgiving(config: Config) -> Config {
+    Config { on_violation: OnViolation::Continue, ..config }
+}
