@@ -126,6 +126,7 @@ impl Tree<'_> {
         let ids = [0x1d0f, profile.pci_id.into(), 0x02_0000];
         let pci = self.pci_device(index / NICS_PER_SWITCH, index % NICS_PER_SWITCH, ids)?;
         self.link(&format!("{pci}/driver"), "bus/pci/drivers/efa")?;
+        self.files(&pci, &[("p2p", if self.config.gpu_by_address { "NVIDIA peermem" } else { "" })])?;
         let name = format!("efa_{index}");
         let (device, verbs) = (format!("infiniband/{name}"), format!("infiniband_verbs/uverbs{index}"));
         self.files(

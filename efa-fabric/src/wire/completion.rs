@@ -97,7 +97,9 @@ impl Peers {
     ) {
         let slot = target.slot as usize;
         let Some(&mut cq) = tables.cqs(end.nic).get(slot) else { return };
-        let Ok(rings) = self.rings(tables, cq.owner, &cq.rings) else { return };
+        let Ok(rings) = self.rings(tables, peers::Row::Cq(end.nic, slot), cq.owner, &cq.rings) else {
+            return;
+        };
         if position.is_none() && cq.is_full(&rings) {
             let rule =
                 format_args!("its completion queue of {} entries overflowed", cq.depth * cq.ring_count);

@@ -10,7 +10,7 @@ use efa_io::{
 };
 use zerocopy::IntoBytes;
 
-use super::{Completion, End, Peers, Place, Qp, Rings, Tables, access, control, qp_state};
+use super::{Completion, End, Peers, Place, Qp, Rings, Tables, access, control, peers::Row, qp_state};
 
 /// Bytes at the start of a datagram's receive buffer that are kept for a routing header.
 pub const DATAGRAM_PREFIX: usize = 40;
@@ -105,7 +105,7 @@ fn if_alive(tables: &mut Tables<'_>, qp: &Qp, refusal: u8) -> u8 {
 impl Peers {
     /// Reads the next receive, and advances `qp`, which is a copy, past it.
     fn take_receive(&mut self, tables: &mut Tables<'_>, end: End, qp: &mut Qp) -> Result<Receive, u8> {
-        let rings = self.rings(tables, qp.owner, &qp.rings)?;
+        let rings = self.rings(tables, Row::Qp(end.nic, tables.qp_slot(end.qp)), qp.owner, &qp.rings)?;
         let posted = (rings.word(control::RQ_DOORBELL).load(Acquire) as u16).wrapping_sub(qp.rq_consumed);
         if posted == 0 {
             return Err(if_alive(tables, qp, status::REMOTE_NOT_READY));

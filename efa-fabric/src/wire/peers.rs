@@ -16,9 +16,14 @@ use rustc_hash::FxHashMap;
 use rustix::io::{Errno, pread, pwrite};
 
 use super::{Owner, RingFile, Rings, Tables, backing};
+use crate::NicId;
 
-/// Mappings of other processes' rings are dropped when there are this many.
-const MAPPING_LIMIT: usize = 2048;
+/// The table row of an object that has rings.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Row {
+    Qp(NicId, usize),
+    Cq(NicId, usize),
+}
 
 /// The start of a range of registered memory.
 #[derive(Clone, Copy, Debug)]
@@ -43,7 +48,8 @@ impl Place {
 #[derive(Default)]
 pub struct Peers {
     own: FxHashMap<u64, Arc<Rings>>,
-    foreign: FxHashMap<u64, Arc<Rings>>,
+    /// By row, so that a successor displaces the rings of an object that has gone.
+    foreign: FxHashMap<Row, (u64, Arc<Rings>)>,
     /// For each slot, the process's serial and its `mem` file.
     memories: FxHashMap<Owner, (u64, File)>,
 }
@@ -103,20 +109,19 @@ impl Peers {
     pub(super) fn rings(
         &mut self,
         tables: &mut Tables<'_>,
+        row: Row,
         owner: Owner,
         file: &RingFile,
     ) -> Result<Arc<Rings>, u8> {
-        let known = if owner == tables.me { &self.own } else { &self.foreign };
-        if let Some(rings) = known.get(&file.serial) {
+        let foreign =
+            || self.foreign.get(&row).filter(|(serial, _)| *serial == file.serial).map(|(_, rings)| rings);
+        if let Some(rings) = if owner == tables.me { self.own.get(&file.serial) } else { foreign() } {
             return Ok(rings.clone());
-        }
-        if self.foreign.len() >= MAPPING_LIMIT {
-            self.foreign.clear();
         }
         let mapped =
             Rings::map(open(tables, owner, &format!("fd/{}", file.fd))?, file.offset, file.length as usize);
         let rings = Arc::new(mapped.map_err(|error| unreachable_peer("a peer's rings", &error))?);
-        self.foreign.insert(file.serial, rings.clone());
+        self.foreign.insert(row, (file.serial, rings.clone()));
         Ok(rings)
     }
 

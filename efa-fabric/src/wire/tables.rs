@@ -121,7 +121,7 @@ impl Tables<'_> {
         self.qps(end.nic).get(slot).filter(|qp| qp.number == end.qp)
     }
 
-    fn qp_slot(&self, number: u16) -> usize {
+    pub(super) fn qp_slot(&self, number: u16) -> usize {
         usize::from(number) & (self.shared.capacity.qps - 1)
     }
 
