@@ -4,6 +4,7 @@ use std::{
     env,
     fs::{self, File},
     io::{Read, Seek},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus},
     sync::OnceLock,
@@ -66,7 +67,18 @@ pub struct Running {
 }
 
 impl Running {
+    /// Under root, the child keeps no privilege but access to files.
     pub fn start(command: &mut Command) -> Self {
+        const LAST_FILE_CAPABILITY: libc::c_ulong = 2;
+        // SAFETY: the closure only makes system calls.
+        unsafe {
+            command.pre_exec(|| {
+                for capability in LAST_FILE_CAPABILITY + 1..64 {
+                    libc::prctl(libc::PR_CAPBSET_DROP, capability);
+                }
+                Ok(())
+            })
+        };
         let output = tempfile::tempfile().unwrap();
         let child = command.stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap()).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")), output }
