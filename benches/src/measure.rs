@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_millis(700);
 /// How thoroughly to measure.
 #[derive(Clone, clap::Args)]
 pub struct Effort {
-    /// Fresh processes per column, which differ in memory layout
+    /// Fresh processes per column, which differ in memory layout; a third as many in a sweep
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     pub launches: u8,
     /// Leave out the instruction counts, which take some seconds per row

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     Subject,
@@ -84,16 +83,12 @@ pub fn run_bursts(
     meter.sample.messages += count * burst.len();
 }
 
-fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative")
-}
-
 /// Keeps `outstanding` sends in flight. The cost is simulated time, which passes as the host works
 /// or waits, and in which the device works at its limited rate.
 fn run_stream(link: &mut impl Link, meter: &mut Meter, message: &'static [Piece], outstanding: usize) {
     let (mut posted, mut clock) = (0, Duration::ZERO);
     while posted < STREAM_MESSAGES || link.sending() > 0 || link.receiving() {
-        let (mut events, before) = (0, cpu_time());
+        let mut events = 0;
         let host = meter.window(|| {
             events = link.poll_receiver() + link.poll_sender();
             while posted < STREAM_MESSAGES && link.sending() < outstanding {
@@ -101,8 +96,7 @@ fn run_stream(link: &mut impl Link, meter: &mut Meter, message: &'static [Piece]
                 posted += 1;
             }
         });
-        // A sample is too long to escape preemption, which must not count as the host's work.
-        let worked = Duration::from_nanos(host.max(1.0) as u64).min(cpu_time() - before);
+        let worked = Duration::from_nanos(host.max(1.0) as u64);
         let mut done = meter.advance(worked);
         clock += worked;
         for _ in 0..WAITS {

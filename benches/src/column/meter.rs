@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use efa_fabric::Device;
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// The function inside which callgrind collects.
@@ -52,8 +53,29 @@ impl AddAssign for Sample {
     }
 }
 
+/// A window this long may hold another thread's time slice.
+const SUSPECT: Duration = Duration::from_micros(100);
+
+/// A moment on the wall clock and on this thread's CPU clock, which takes a system call to read.
+struct Mark(Instant, Duration);
+
+impl Mark {
+    fn now() -> Self {
+        Self(Instant::now(), clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative"))
+    }
+
+    /// Nanoseconds since then in which this thread did not run.
+    #[cold]
+    fn time_away(&self) -> f64 {
+        let now = Self::now();
+        (now.0 - self.0).saturating_sub(now.1 - self.1).as_nanos() as f64
+    }
+}
+
 pub struct Meter {
     device: Device,
+    /// Never much older than the start of the current window.
+    mark: Mark,
     /// Sends windows through [`COUNTED_FUNCTION`].
     pub counting: bool,
     pub sample: Sample,
@@ -84,19 +106,29 @@ fn time(work: impl FnOnce()) -> f64 {
 
 impl Meter {
     pub fn new() -> Result<Self> {
-        Ok(Self { device: Device::current()?, counting: false, sample: Sample::default() })
+        Ok(Self { device: Device::current()?, mark: Mark::now(), counting: false, sample: Sample::default() })
     }
 
-    /// Charges `work` to the host, less an empty window timed right after it. Returns that time.
+    /// Charges `work` to the host, less an empty window timed right after it and less any time
+    /// for which the thread was preempted. Returns that time.
     #[inline(always)]
     pub fn window(&mut self, mut work: impl FnMut()) -> f64 {
         if self.counting {
             srd_bench_counted(&mut work);
             return 0.0;
         }
+        if self.mark.0.elapsed() > SUSPECT {
+            self.mark = Mark::now();
+        }
         // The device's step has evicted the clock's code and data; neither window should pay for that.
         time(|| ());
-        let (gross, timer) = (time(work), time(|| ()));
+        let (mut gross, mut timer) = (time(work), time(|| ()));
+        let limit = SUSPECT.as_nanos() as f64;
+        if timer > limit {
+            timer = time(|| ());
+        } else if gross > limit {
+            gross = (gross - self.mark.time_away()).max(timer);
+        }
         self.sample += Sample { cost: gross - timer, timer, windows: 1, ..Sample::default() };
         gross - timer
     }

@@ -23,11 +23,12 @@ pub fn run(suites: Vec<Suite>, effort: &Effort) -> Result<Vec<Table>> {
     println!("{LEGEND}");
     let mut tables = Vec::new();
     for suite in suites {
-        let effort = Effort { time_only: effort.time_only || suite.sweep, ..effort.clone() };
+        let lighter = Effort { time_only: true, launches: effort.launches.div_ceil(3), ..effort.clone() };
+        let effort = if suite.sweep { &lighter } else { effort };
         let mut table = Table { suite, results: Vec::new() };
         print!("\n## {}\n\n{}", table.suite.name, table.heading());
         for row in table.suite.rows.clone() {
-            let measured = measure(&row.case, &effort).with_context(|| format!("row {}", row.case.name))?;
+            let measured = measure(&row.case, effort).with_context(|| format!("row {}", row.case.name))?;
             print!("{}", table.line(&row, &measured));
             table.results.push(measured);
         }
