@@ -41,6 +41,14 @@ pub struct Entry {
 
 const _: () = assert!(size_of::<Entry>() == 16);
 
+impl Entry {
+    /// Whether it completes a request of the send queue, and not a receive.
+    #[inline(always)]
+    pub fn is_send(&self) -> bool {
+        self.flags & QUEUE_MASK == QUEUE_SEND
+    }
+}
+
 /// Doorbell: asks for an event on the next completion.
 pub const DOORBELL_ARM: u32 = 1 << 31;
 /// Doorbell: position of the 2-bit count of events read.

@@ -11,6 +11,7 @@ compile_error!("EFA hosts are little-endian, and so are these layouts");
 pub mod cq;
 pub mod rq;
 pub mod sq;
+pub mod wqe;
 
 /// The bits of a local key that a descriptor holds.
 pub const LKEY_MASK: u32 = 0x00ff_ffff;
