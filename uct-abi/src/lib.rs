@@ -1,1 +1,21 @@
-//! UCX's types and symbols, and what differs between its releases.
+//! UCX's types and symbols, and all that differs between its releases.
+//!
+//! UCX has no plugin ABI. [`sys`] is generated from its installed headers, [`layout`] declares the
+//! private types, and a [`Host`] is one copy of UCX in the process: its release, its functions, and
+//! the tables in the shape that it expects.
+
+mod host;
+pub mod layout;
+pub mod loader;
+mod release;
+mod tables;
+
+pub use host::{Functions, Host, HostError};
+pub use release::Release;
+pub use tables::{InternalOps, MdOps, PerfEstimate, RkeyUnpack, Table};
+
+/// UCX's public types and constants.
+#[allow(warnings, missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]
+pub mod sys {
+    include!(concat!(env!("OUT_DIR"), "/ucx.rs"));
+}
