@@ -1,0 +1,278 @@
+//! Device and interface addresses, and who can reach whom.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use efa_io::wqe::Rdma;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+use super::wire::{self, VERSION};
+
+/// Bytes in a packed device address.
+pub const DEVICE_LEN: usize = size_of::<PackedDevice>();
+/// The bytes at its start that say whose address it is.
+pub const DEVICE_PREFIX_LEN: usize = 3;
+/// Bytes in a packed interface address.
+pub const INTERFACE_LEN: usize = size_of::<PackedInterface>();
+/// The smallest segment: it holds an introduction and the 64 bytes that UCP needs.
+pub const MIN_SEGMENT: u16 = 128;
+
+/// First byte of a device address. UCX's built-in transport reads it as "Ethernet, no optional
+/// fields", skips 16 bytes and reports the peer as unreachable.
+const LEAD: u8 = 0x08;
+const MAGIC: u8 = b'S';
+
+/// The address of a device on the fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Gid(pub [u8; 16]);
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ipv6Addr::from(self.0).fmt(f)
+    }
+}
+
+/// One life of a queue pair. Numbers are reused, so the random qkey is part of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    /// The device.
+    pub gid: Gid,
+    /// The queue pair number.
+    pub qp: u16,
+    /// The qkey.
+    pub qkey: u32,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{}] QP {}", self.gid, self.qp)
+    }
+}
+
+bitflags::bitflags! {
+    /// The RDMA that an interface starts and serves.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Capabilities: u8 {
+        /// RDMA read.
+        const READ = Rdma::Read as u8;
+        /// RDMA write.
+        const WRITE = Rdma::Write as u8;
+    }
+}
+
+impl From<Rdma> for Capabilities {
+    #[inline(always)]
+    fn from(direction: Rdma) -> Self {
+        Self::from_bits_retain(direction as u8)
+    }
+}
+
+/// All that a peer needs to reach an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The queue pair.
+    pub identity: Identity,
+    /// Most bytes in a packet.
+    pub segment: u16,
+    /// The RDMA on offer.
+    pub capabilities: Capabilities,
+    /// The last digit of the PCI device id.
+    pub generation: u8,
+}
+
+/// Why a peer cannot be reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unreachable {
+    /// Another transport's address.
+    #[error(
+        "the peer's address is not from the srd plugin; if the peer runs UCX's built-in srd, load the plugin on \
+         every rank"
+    )]
+    Foreign,
+    /// Too few bytes.
+    #[error("the peer's address is truncated; pass on the whole address")]
+    Truncated,
+    /// Impossible values.
+    #[error("the peer's address is corrupt; pass it on unchanged")]
+    Corrupt,
+    /// Another protocol version.
+    #[error(
+        "the peer speaks srd protocol version {0} and this side {VERSION}; use one plugin release everywhere"
+    )]
+    Version(u8),
+    /// Different segment sizes.
+    #[error(
+        "the segment size is {0} here and {1} at the peer; give UCX_SRD_SEG_SIZE one value on both sides"
+    )]
+    Segment(u16, u16),
+    /// One side would read or write where the other cannot.
+    #[error("only one side has RDMA {0}; set UCX_SRD_RDMA_{0}=n on both")]
+    Rdma(&'static str),
+    /// Reads between the first device generation and later ones.
+    #[error(
+        "RDMA read does not work between first-generation and later EFAs; set UCX_SRD_RDMA_READ=n on both"
+    )]
+    Generation,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PackedDevice {
+    lead: u8,
+    magic: u8,
+    version: u8,
+    gid: Gid,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PackedInterface {
+    version: u8,
+    capabilities: u8,
+    generation: u8,
+    qp: U16,
+    segment: U16,
+    qkey: U32,
+}
+
+/// Checks a device address and returns its GID.
+pub fn unpack_device(bytes: &[u8]) -> Result<Gid, Unreachable> {
+    match *bytes {
+        [] | [LEAD] | [LEAD, MAGIC] => return Err(Unreachable::Truncated),
+        [LEAD, MAGIC, VERSION, ..] => {}
+        [LEAD, MAGIC, version, ..] => return Err(Unreachable::Version(version)),
+        _ => return Err(Unreachable::Foreign),
+    }
+    let (packed, _) = PackedDevice::read_from_prefix(bytes).map_err(|_| Unreachable::Truncated)?;
+    if packed.gid == Gid::default() { Err(Unreachable::Corrupt) } else { Ok(packed.gid) }
+}
+
+impl Address {
+    /// The device address.
+    pub fn pack_device(&self) -> [u8; DEVICE_LEN] {
+        transmute!(PackedDevice { lead: LEAD, magic: MAGIC, version: VERSION, gid: self.identity.gid })
+    }
+
+    /// The interface address.
+    pub fn pack_interface(&self) -> [u8; INTERFACE_LEN] {
+        transmute!(PackedInterface {
+            version: VERSION,
+            capabilities: self.capabilities.bits(),
+            generation: self.generation,
+            qp: self.identity.qp.into(),
+            segment: self.segment.into(),
+            qkey: self.identity.qkey.into(),
+        })
+    }
+
+    /// Checks the address of an interface on the device `gid`.
+    pub fn unpack(gid: Gid, interface: &[u8]) -> Result<Self, Unreachable> {
+        let (packed, _) = PackedInterface::read_from_prefix(interface).map_err(|_| Unreachable::Truncated)?;
+        let (qkey, segment) = (packed.qkey.get(), packed.segment.get());
+        if packed.version != VERSION || !wire::QKEYS.contains(&qkey) || segment < MIN_SEGMENT {
+            return Err(Unreachable::Corrupt);
+        }
+        Ok(Self {
+            identity: Identity { gid, qp: packed.qp.get(), qkey },
+            segment,
+            capabilities: Capabilities::from_bits(packed.capabilities).ok_or(Unreachable::Corrupt)?,
+            generation: packed.generation,
+        })
+    }
+
+    /// Most bytes in an active message: a segment less the introduction, in whole words.
+    #[inline(always)]
+    pub fn max_message(&self) -> usize {
+        usize::from(self.segment) - wire::INTRODUCTION_LEN.next_multiple_of(8)
+    }
+
+    /// The RDMA that works between the two.
+    pub fn shared_capabilities(&self, peer: &Self) -> Capabilities {
+        let mut shared = self.capabilities & peer.capabilities;
+        if (self.generation == 0) != (peer.generation == 0) {
+            shared.remove(Capabilities::READ);
+        }
+        shared
+    }
+
+    /// Checks that all that UCP may do on a lane to `peer` works.
+    ///
+    /// UCP sizes fragments, and picks put or get on an RMA lane, by the local interface alone. It
+    /// only makes such a lane to a peer that has some RDMA.
+    pub fn check_reachable(&self, peer: &Self) -> Result<(), Unreachable> {
+        let different = self.capabilities ^ peer.capabilities;
+        if self.segment != peer.segment {
+            Err(Unreachable::Segment(self.segment, peer.segment))
+        } else if self.capabilities.is_empty() || peer.capabilities.is_empty() {
+            Ok(())
+        } else if let Some((name, _)) = different.iter_names().last() {
+            Err(Unreachable::Rdma(name))
+        } else if self.shared_capabilities(peer) != self.capabilities {
+            Err(Unreachable::Generation)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::proto::simulation::seeded;
+
+    const ADDRESS: Address = Address {
+        identity: Identity { gid: Gid([7; 16]), qp: 0x0102, qkey: 0x0304_0506 },
+        segment: 8928,
+        capabilities: Capabilities::all(),
+        generation: 2,
+    };
+
+    #[test]
+    fn packs_to_fixed_bytes_and_back() {
+        let (device, interface) = (ADDRESS.pack_device(), ADDRESS.pack_interface());
+        assert_eq!(device[..4], [0x08, b'S', 1, 7]);
+        assert_eq!(interface, [1, 3, 2, 0x02, 0x01, 0xe0, 0x22, 6, 5, 4, 3]);
+        assert_eq!(Address::unpack(unpack_device(&device).unwrap(), &interface), Ok(ADDRESS));
+    }
+
+    #[test]
+    fn names_what_is_wrong_with_an_address() {
+        let mut device = ADDRESS.pack_device();
+        assert_eq!(unpack_device(&[0; DEVICE_LEN]), Err(Unreachable::Foreign));
+        assert_eq!(unpack_device(&device[..DEVICE_LEN - 1]), Err(Unreachable::Truncated));
+        assert_eq!(Address::unpack(Gid([7; 16]), &[0; INTERFACE_LEN]), Err(Unreachable::Corrupt));
+        device[2] = 9;
+        assert_eq!(unpack_device(&device), Err(Unreachable::Version(9)));
+    }
+
+    #[test]
+    fn reaches_only_peers_on_which_every_advertised_operation_works() {
+        let with = |capabilities, generation| Address { capabilities, generation, ..ADDRESS };
+        let reader = with(Capabilities::READ, 2);
+        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::empty(), 0)), Ok(()));
+        assert_eq!(ADDRESS.check_reachable(&reader), Err(Unreachable::Rdma("WRITE")));
+        assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0)), Err(Unreachable::Generation));
+        assert_eq!(
+            reader.check_reachable(&Address { segment: 512, ..reader }),
+            Err(Unreachable::Segment(8928, 512))
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded(2000))]
+
+        #[test]
+        fn an_accepted_address_packs_to_the_same_bytes(at in 0..INTERFACE_LEN, byte: u8, keep in 0..=INTERFACE_LEN) {
+            let mut bytes = ADDRESS.pack_interface();
+            bytes[at] = byte;
+            if let Ok(address) = Address::unpack(Gid([7; 16]), &bytes[..keep]) {
+                prop_assert_eq!(&address.pack_interface()[..], &bytes[..keep]);
+                prop_assert!(address.max_message() >= 64);
+            }
+        }
+    }
+}

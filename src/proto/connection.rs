@@ -1,0 +1,413 @@
+//! Connections: the sending side of the protocol, shared by all endpoints to one peer.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use efa_io::wqe::{Destination, Rdma};
+
+use super::address::{Address, Capabilities, Identity};
+use super::endpoint::EndpointId;
+use super::fault::Cause;
+use super::nic::{AddressHandle, Nic};
+use super::request::{Flags, Lane, Posted, Request};
+use super::service::{Backoff, Chore, Timer};
+use super::wire::{HALF_WINDOW, Header, Introduction, Kind};
+use super::{Core, Entry};
+
+/// Pauses before a packet is tried again on a receiver that was not ready.
+const RETRY: Backoff = Backoff::new(Duration::from_micros(50), Duration::from_millis(20));
+/// Pauses between checks that a peer which has not answered the handshake is still there.
+const HANDSHAKE: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+
+/// Index of a connection.
+pub(super) type ConnectionId = u32;
+
+bitflags::bitflags! {
+    /// The operations that a connection is open for.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Gate: u8 {
+        const READ = Rdma::Read as u8;
+        const WRITE = Rdma::Write as u8;
+        const SEND = 1 << 2;
+    }
+}
+
+impl Gate {
+    #[inline(always)]
+    pub fn rdma(direction: Rdma) -> Self {
+        Self::from_bits_retain(direction as u8)
+    }
+
+    pub fn capabilities(self) -> Capabilities {
+        Capabilities::from_bits_truncate(self.bits())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// Nothing has been sent.
+    Unused,
+    Open,
+    /// It has failed, or its `Close` is sent. It goes once its requests and endpoints have.
+    Ended,
+}
+
+pub(super) struct Connection<N: Nic> {
+    pub destination: Destination,
+    /// The header of the next packet. Its generation is 0 until the peer has accepted.
+    pub next: Header,
+    /// Requests in the device or parked, by lane.
+    pub outstanding: [u16; 3],
+    /// Most bytes in a message.
+    pub max_message: u16,
+    /// Empty until the peer has accepted, and without `SEND` while packets are parked.
+    gate: Gate,
+    /// Something waits for its completions.
+    pub watched: bool,
+    /// It is in the queue of runnable connections.
+    pub scheduled: bool,
+    /// It is in the queue of chores.
+    pub queued: bool,
+    owes_noop: bool,
+    state: State,
+    pub capabilities: Capabilities,
+    pub peer: Identity,
+    conn_sn: u32,
+    pub endpoints: Vec<EndpointId>,
+    /// Endpoints with pending requests, in the order of their turns.
+    pub waiters: VecDeque<EndpointId>,
+    /// Endpoints with pending requests that wait for the peer.
+    pub sleepers: VecDeque<EndpointId>,
+    /// Packets that the receiver was not ready for.
+    pub parked: VecDeque<Posted<Entry<N>>>,
+    /// How many of those may be sent again now.
+    allowance: usize,
+    retry: Backoff,
+    handshake: Backoff,
+    /// When RDMA first had to wait for the handshake.
+    awaited_since: Option<Duration>,
+    _handle: N::Handle,
+}
+
+impl<N: Nic> Connection<N> {
+    /// Whether an operation needs no introduction, and no look at the window.
+    #[inline(always)]
+    pub fn is_open_for(&self, gate: Gate) -> bool {
+        self.gate.contains(gate) && (gate != Gate::SEND || !self.starts_half())
+    }
+
+    /// Whether an operation may start.
+    pub fn allows(&self, gate: Gate) -> bool {
+        if gate != Gate::SEND {
+            return self.gate.contains(gate);
+        }
+        // Entering a half of the window needs the one before last to have completed.
+        self.parked.is_empty() && (!self.starts_half() || self.outstanding[self.next_lane() as usize] == 0)
+    }
+
+    #[inline(always)]
+    fn starts_half(&self) -> bool {
+        self.next.sequence().is_multiple_of(HALF_WINDOW)
+    }
+
+    #[inline(always)]
+    fn next_lane(&self) -> Lane {
+        if self.next.sequence() & HALF_WINDOW == 0 { Lane::Even } else { Lane::Odd }
+    }
+
+    /// Takes the next packet number. That packet must be delivered, or a `Noop` in its place.
+    #[inline(always)]
+    pub fn number(&mut self) -> (Header, Lane) {
+        let (header, lane) = (self.next, self.next_lane());
+        self.next = header.next();
+        self.outstanding[lane as usize] += 1;
+        (header, lane)
+    }
+
+    /// The introduction for a packet with `header`, if it needs one.
+    #[inline(always)]
+    pub fn introduce(&mut self, header: Header, own: &Identity) -> Option<Introduction> {
+        if header.generation() != 0 {
+            return None;
+        }
+        if self.state == State::Unused {
+            (self.state, self.owes_noop) = (State::Open, false);
+        }
+        Some(Introduction { gid: own.gid, qkey: own.qkey, conn_sn: self.conn_sn })
+    }
+
+    pub fn in_device(&self) -> usize {
+        self.outstanding.iter().map(|&count| usize::from(count)).sum::<usize>() - self.parked.len()
+    }
+
+    fn is_accepted(&self) -> bool {
+        self.next.generation() != 0
+    }
+
+    fn update_gate(&mut self) {
+        self.gate = Gate::empty();
+        if self.is_accepted() {
+            self.gate = Gate::from_bits_retain(self.capabilities.bits());
+            self.gate.set(Gate::SEND, self.parked.is_empty());
+        }
+    }
+}
+
+impl<N: Nic> Core<N> {
+    /// The open connection to `peer`, made if there is none.
+    pub(super) fn connect(&mut self, peer: &Address, handle: N::Handle) -> ConnectionId {
+        if let Some(&id) = self.peers.get(&peer.identity) {
+            return id;
+        }
+        let capabilities = self.settings.address.shared_capabilities(peer);
+        let id = self.connections.insert(Connection {
+            destination: Destination { ah: handle.number(), qp: peer.identity.qp, qkey: peer.identity.qkey },
+            next: Header::default(),
+            outstanding: [0; 3],
+            max_message: self.max_message().min(peer.max_message()) as u16,
+            gate: Gate::empty(),
+            watched: false,
+            scheduled: false,
+            queued: false,
+            // The handshake starts now, since an RDMA target may stop calling progress later.
+            owes_noop: !capabilities.is_empty(),
+            state: State::Unused,
+            capabilities,
+            peer: peer.identity,
+            conn_sn: self.next_conn_sn,
+            endpoints: Vec::new(),
+            waiters: VecDeque::new(),
+            sleepers: VecDeque::new(),
+            parked: VecDeque::new(),
+            allowance: 0,
+            retry: RETRY,
+            handshake: HANDSHAKE,
+            awaited_since: None,
+            _handle: handle,
+        }) as ConnectionId;
+        self.next_conn_sn = self.next_conn_sn.wrapping_add(1);
+        self.peers.insert(peer.identity, id);
+        self.counters.connections.add(1);
+        self.tend_later(id);
+        id
+    }
+
+    /// Takes the `Accept` of `peer` for our connection `conn_sn`.
+    pub(super) fn handle_accept(&mut self, peer: Identity, conn_sn: u32, generation: u16) {
+        let Some(&id) = self.peers.get(&peer) else { return };
+        let connection = &mut self.connections[id as usize];
+        if connection.conn_sn == conn_sn && connection.state == State::Open && !connection.is_accepted() {
+            connection.next = connection.next.with_generation(generation);
+            connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
+            connection.update_gate();
+            self.wake_sleepers(id);
+        }
+    }
+
+    /// Notes that RDMA waits for the handshake.
+    pub(super) fn await_handshake(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id as usize];
+        if connection.handshake.is_running() {
+            return;
+        }
+        let now = self.nic.now();
+        connection.awaited_since.get_or_insert(now);
+        connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
+        self.attention = true;
+        self.tend_now(id);
+    }
+
+    /// The handshake is still unanswered: asks again, which also shows whether the peer lives.
+    pub(super) fn handle_handshake_timer(&mut self, id: ConnectionId, now: Duration) {
+        let connection = &mut self.connections[id as usize];
+        connection.handshake.expire();
+        if connection.awaited_since.is_some_and(|since| now - since >= self.settings.connect_timeout) {
+            return self.fail_connection(id, Cause::ConnectTimeout);
+        }
+        if !connection.sleepers.is_empty() {
+            connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
+        }
+        self.ping(id);
+    }
+
+    /// Makes sure that a packet goes to the peer, so that its loss shows.
+    pub(super) fn ping(&mut self, id: ConnectionId) {
+        self.connections[id as usize].owes_noop = true;
+        self.tend_now(id);
+    }
+
+    /// Keeps a packet that the receiver was not ready for, or drops it if the connection has failed.
+    pub(super) fn park(&mut self, mut packet: Posted<Entry<N>>, back_off: bool) {
+        let id = packet.request.connection;
+        let connection = &self.connections[id as usize];
+        let closes = Header(efa_io::wqe::Wqe::immediate(&packet.entry)).kind() == Some(Kind::Close);
+        if connection.state == State::Ended && !closes {
+            return self.retire(&mut packet.request, Ok(()));
+        }
+        if packet.request.flags.contains(Flags::ABANDONED) && !packet.request.flags.contains(Flags::ORPHAN) {
+            self.orphan(&mut packet.request, super::endpoint::Parting::Cancel);
+        }
+        if packet.request.flags.contains(Flags::ORPHAN) {
+            self.let_go_of_memory(&mut packet);
+        }
+        let connection = &mut self.connections[id as usize];
+        connection.parked.push_back(packet);
+        connection.update_gate();
+        connection.watched = true;
+        self.parked += 1;
+        if back_off {
+            connection.allowance = 0;
+            if !connection.retry.is_running() {
+                connection.retry.start(&mut self.timers, Timer::Retry(id), self.nic.now());
+            }
+            self.attention = true;
+        } else {
+            connection.allowance += 1;
+            self.tend_later(id);
+        }
+        // The slot that came back may be all that its RDMA was waiting for.
+        self.make_runnable(id);
+    }
+
+    /// Tries one parked packet. Each success then releases two more.
+    pub(super) fn handle_retry_timer(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id as usize];
+        connection.retry.expire();
+        connection.allowance = connection.allowance.max(1);
+        self.tend_later(id);
+    }
+
+    /// Follows up a completion on a watched connection.
+    #[inline(never)]
+    pub(super) fn follow_completion(&mut self, id: ConnectionId, lane: Lane) {
+        let connection = &mut self.connections[id as usize];
+        if !connection.parked.is_empty() && lane != Lane::Rdma {
+            connection.allowance += 2;
+            connection.retry.reset();
+        }
+        let has_chore = !connection.parked.is_empty() || connection.endpoints.is_empty();
+        let window_opened = lane != Lane::Rdma && connection.outstanding[lane as usize] == 0;
+        connection.watched = has_chore || !connection.sleepers.is_empty();
+        if has_chore {
+            self.tend_later(id);
+        }
+        if window_opened {
+            self.wake_sleepers(id);
+        }
+        self.make_runnable(id);
+    }
+
+    /// Fails every endpoint of a connection. A later endpoint to the peer starts a new one.
+    pub(super) fn fail_connection(&mut self, id: ConnectionId, cause: Cause) {
+        self.end_connection(id);
+        let mut told = false;
+        for index in 0..self.connections[id as usize].endpoints.len() {
+            told |= self.fail_endpoint(self.connections[id as usize].endpoints[index], cause, told);
+        }
+        while let Some(mut packet) = self.connections[id as usize].parked.pop_front() {
+            self.parked -= 1;
+            self.retire(&mut packet.request, Err(cause.error()));
+        }
+        self.tend_later(id);
+    }
+
+    fn end_connection(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id as usize];
+        if std::mem::replace(&mut connection.state, State::Ended) != State::Ended {
+            self.peers.remove(&connection.peer);
+        }
+        connection.owes_noop = false;
+        connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
+    }
+
+    /// Queues [`Self::tend`] for the next progress call.
+    pub(super) fn tend_later(&mut self, id: ConnectionId) {
+        if !std::mem::replace(&mut self.connections[id as usize].queued, true) {
+            self.push_chore(Chore::Connection(id));
+        }
+    }
+
+    /// Runs [`Self::tend`], or queues it if no slot is free.
+    pub(super) fn tend_now(&mut self, id: ConnectionId) {
+        if !self.tend(id) {
+            self.tend_later(id);
+        }
+    }
+
+    /// Sends what the connection itself owes, and frees it when it is done with. Returns false if
+    /// that needs more slots.
+    pub(super) fn tend(&mut self, id: ConnectionId) -> bool {
+        let Some(connection) = self.connections.get_mut(id as usize) else { return true };
+        if !connection.parked.is_empty() {
+            // The parked packets show whether the peer lives.
+            connection.owes_noop = false;
+            connection.watched = true;
+            return self.repost(id);
+        }
+        let kind = if !connection.endpoints.is_empty() {
+            connection.owes_noop &= connection.state != State::Ended && connection.allows(Gate::SEND);
+            if !connection.owes_noop {
+                return true;
+            }
+            Kind::Noop
+        } else if connection.in_device() > 0 {
+            connection.watched = true;
+            return true;
+        } else if connection.state == State::Open {
+            Kind::Close
+        } else {
+            self.free_connection(id);
+            return true;
+        };
+        if self.requests.credits() == 0 {
+            return false;
+        }
+        let (header, lane) = connection.number();
+        connection.owes_noop = false;
+        connection.watched |= kind == Kind::Close;
+        self.background += 1;
+        self.post_empty(Request::bare(id, lane, Flags::CONTROL), header.with(kind, 0), false);
+        if kind == Kind::Close {
+            self.end_connection(id);
+        }
+        true
+    }
+
+    fn repost(&mut self, id: ConnectionId) -> bool {
+        while let connection = &mut self.connections[id as usize]
+            && connection.allowance > 0
+            && self.requests.credits() > 0
+            && let Some(packet) = connection.parked.pop_front()
+        {
+            connection.allowance -= 1;
+            self.parked -= 1;
+            self.counters.retries.add(1);
+            let (slot, entry) = self.requests.take(packet.request);
+            *entry = packet.entry;
+            self.post_slot(slot, packet.request.flags.contains(Flags::INLINE), true);
+        }
+        self.ring();
+        let connection = &mut self.connections[id as usize];
+        if !connection.parked.is_empty() {
+            return connection.allowance == 0;
+        }
+        connection.allowance = 0;
+        connection.retry.stop(&mut self.timers, Timer::Retry(id));
+        connection.update_gate();
+        self.wake_sleepers(id);
+        true
+    }
+
+    fn free_connection(&mut self, id: ConnectionId) {
+        self.end_connection(id);
+        let mut connection = self.connections.remove(id as usize);
+        connection.retry.stop(&mut self.timers, Timer::Retry(id));
+        if connection.scheduled {
+            self.runnable.retain(|&other| other != id);
+        }
+        if connection.queued {
+            self.chores.retain(|&chore| chore != Chore::Connection(id));
+        }
+        self.counters.connections.add(-1);
+    }
+}

@@ -1,0 +1,198 @@
+//! The protocol: ordered, exactly-once messages and RDMA over a reliable, unordered device.
+//!
+//! A [`Core`] is one interface. It does no I/O of its own: the device is a [`Nic`], and the
+//! application is a [`Host`], which [`progress`] calls with no borrow of the core held, so that
+//! any callback may call back in.
+//!
+//! Outgoing traffic goes from an endpoint, through the connection that all endpoints to one peer
+//! share, into a request slot. Incoming traffic goes through a stream, the receiving end of a
+//! peer's connection.
+#![forbid(unsafe_code)]
+
+pub mod address;
+mod admission;
+mod buffers;
+mod completion;
+mod connection;
+mod counters;
+mod endpoint;
+mod fault;
+mod flush;
+mod nic;
+mod pending;
+mod probe;
+mod progress;
+mod receive;
+mod request;
+mod rma;
+mod send;
+mod service;
+#[cfg(test)]
+mod simulation;
+mod stream;
+pub mod wire;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use efa_io::wqe::Wqe;
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub use self::admission::Refusal;
+pub use self::buffers::{Growth, RxBuffer};
+pub use self::counters::{Counter, Counters};
+pub use self::endpoint::EndpointId;
+pub use self::fault::{Cause, Error, Failure, Status};
+pub use self::flush::Flushed;
+pub use self::nic::{AddressHandle, Nic, Pool, Queue, Registered};
+pub use self::pending::Dispatched;
+pub use self::progress::{Host, progress};
+pub use self::receive::Message;
+pub use self::request::Reservation;
+pub use self::rma::{Fetch, Transfer};
+
+use self::address::{Address, Identity};
+use self::buffers::{RxPool, TxPool};
+use self::connection::{Connection, ConnectionId};
+use self::endpoint::Endpoint;
+use self::pending::Turn;
+use self::request::Requests;
+use self::service::{Chore, Event, Timer};
+use self::stream::Streams;
+
+/// A completion or pending request of the host, opaque to the core.
+pub type Token = NonZeroUsize;
+
+/// Most transfers in one scatter-gather operation on any interface.
+pub const MAX_SCATTER: usize = 64;
+
+/// The entry type of a NIC's send queue.
+type Entry<N> = <<N as Nic>::Queue as Queue>::Entry;
+
+/// What an interface is opened with.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The interface's own address.
+    pub address: Address,
+    /// Most requests in the send queue.
+    pub send_depth: u16,
+    /// Most buffers in the receive queue.
+    pub receive_depth: u16,
+    /// Most payload bytes to put in an entry.
+    pub inline_size: usize,
+    /// Most send completions to take in one progress call.
+    pub send_poll: u32,
+    /// Most packets to take in one progress call.
+    pub receive_poll: u32,
+    /// How the pool of send buffers grows.
+    pub send_buffers: Growth,
+    /// Most receive buffers. At this limit reception stops until the host releases some.
+    pub receive_limit: Option<usize>,
+    /// Whether the device gives a packet back when its receiver is not ready.
+    pub finite_retry: bool,
+    /// How long RDMA waits for a live peer to answer the handshake.
+    pub connect_timeout: Duration,
+}
+
+impl Settings {
+    /// Most transfers in one scatter-gather operation.
+    pub fn max_scatter(&self) -> usize {
+        usize::from(self.send_depth / 4).clamp(1, MAX_SCATTER)
+    }
+}
+
+/// The protocol state of one interface.
+pub struct Core<N: Nic> {
+    /// First, so that the queue pair goes before the address handles that its requests name.
+    nic: N,
+    /// Free slots at or below which a sender goes through full admission.
+    reserve: usize,
+    /// Progress has something to try besides polling.
+    attention: bool,
+    /// That something does not wait for a completion or a timer.
+    ready: bool,
+    /// Nothing may start until all earlier operations have completed.
+    fenced: bool,
+    requests: Requests<Entry<N>>,
+    endpoints: Slab<Endpoint>,
+    connections: Slab<Connection<N>>,
+    /// The open connection to each peer.
+    peers: FxHashMap<Identity, ConnectionId>,
+    next_conn_sn: u32,
+    streams: Streams<N>,
+    tx: TxPool<N::Buffer>,
+    rx: RxPool<N::Buffer>,
+    /// Connections with pending requests that wait only for their turn and a free slot.
+    runnable: VecDeque<ConnectionId>,
+    /// The endpoint whose pending requests are being dispatched.
+    turn: Option<Turn>,
+    /// Working endpoints with pending requests.
+    backlogged: usize,
+    /// Packets that wait for another try.
+    parked: usize,
+    /// Requests, in the device or parked, that no flush waits for.
+    background: usize,
+    events: VecDeque<Event>,
+    chores: VecDeque<Chore>,
+    timers: BTreeSet<(Duration, Timer)>,
+    counters: Arc<Counters>,
+    settings: Settings,
+}
+
+impl<N: Nic> Core<N> {
+    /// Allocates the first buffers and fills the receive queue.
+    pub fn new(mut nic: N, mut settings: Settings) -> Result<Self, N::Error> {
+        settings.inline_size = settings.inline_size.min(Entry::<N>::INLINE);
+        Ok(Self {
+            reserve: admission::reserve(&settings),
+            attention: false,
+            ready: false,
+            fenced: false,
+            requests: Requests::new(settings.send_depth),
+            endpoints: Slab::new(),
+            connections: Slab::new(),
+            peers: FxHashMap::default(),
+            next_conn_sn: 0,
+            streams: Streams::new(settings.address.identity.qkey),
+            tx: TxPool::new(&mut nic, settings.send_buffers)?,
+            rx: RxPool::new(&mut nic, settings.receive_depth, settings.receive_limit)?,
+            runnable: VecDeque::new(),
+            turn: None,
+            backlogged: 0,
+            parked: 0,
+            background: 0,
+            events: VecDeque::new(),
+            chores: VecDeque::new(),
+            timers: BTreeSet::new(),
+            counters: Arc::default(),
+            settings,
+            nic,
+        })
+    }
+
+    /// The device.
+    #[inline(always)]
+    pub fn nic(&mut self) -> &mut N {
+        &mut self.nic
+    }
+
+    /// The interface's counters, which any thread may read.
+    pub fn counters(&self) -> &Arc<Counters> {
+        &self.counters
+    }
+
+    /// Most bytes in an active message.
+    #[inline(always)]
+    pub fn max_message(&self) -> usize {
+        self.settings.address.max_message()
+    }
+
+    /// Most bytes in an RDMA through a send buffer.
+    #[inline(always)]
+    pub fn max_copied_rdma(&self) -> usize {
+        usize::from(self.settings.address.segment)
+    }
+}

@@ -1,0 +1,89 @@
+//! What the protocol needs from a device.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use efa_io::wqe::Wqe;
+use efa_io::{cq, rq, sq};
+
+use super::address::Gid;
+
+/// A send queue, a receive queue and their completion queue.
+///
+/// The caller counts credits: it never has more requests outstanding than a queue holds.
+pub trait Queue {
+    /// A send queue entry.
+    type Entry: Wqe;
+
+    /// Posts `entry` and rings the doorbell.
+    fn post(&mut self, entry: &Self::Entry, id: u16);
+
+    /// Posts `entry`, which may wait for [`Queue::ring`]. Returns whether the doorbell rang.
+    fn post_batched(&mut self, entry: &Self::Entry, id: u16) -> bool;
+
+    /// Rings for any entries that wait. Returns whether there were some.
+    fn ring(&mut self) -> bool;
+
+    /// Posts a receive, which may wait for [`Queue::ring_receives`].
+    fn post_receive(&mut self, descriptor: rq::Descriptor);
+
+    /// Hands the posted receives to the device.
+    fn ring_receives(&mut self);
+
+    /// Whether [`Queue::poll`] would return a completion.
+    fn has_completion(&mut self) -> bool;
+
+    /// Takes the next completion.
+    fn poll(&mut self) -> Option<cq::Entry>;
+}
+
+/// A buffer in registered memory.
+pub trait Registered {
+    /// The whole buffer, as an entry names it.
+    fn range(&self) -> sq::Buffer;
+
+    /// The bytes. The caller keeps off them while a request names the buffer.
+    fn bytes(&mut self) -> &mut [u8];
+}
+
+/// A reference to the address handle for a peer's device. The handle lasts while one exists.
+pub trait AddressHandle: Clone {
+    /// The number that entries and completions use.
+    fn number(&self) -> u16;
+}
+
+/// The use of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    /// Holds [`super::wire::SEND_HEADROOM`] and a segment.
+    Send,
+    /// Holds a segment.
+    Receive,
+}
+
+/// A queue pair and the resources around it.
+pub trait Nic {
+    /// The rings.
+    type Queue: Queue;
+    /// A registered buffer, valid while the NIC lives.
+    type Buffer: Registered;
+    /// An address handle.
+    type Handle: AddressHandle;
+    /// Why a resource was refused, in words for the user.
+    type Error: Display;
+
+    /// The rings.
+    fn queue(&mut self) -> &mut Self::Queue;
+
+    /// Allocates and registers `count` buffers.
+    fn allocate(&mut self, pool: Pool, count: usize) -> Result<Vec<Self::Buffer>, Self::Error>;
+
+    /// Finds or creates the address handle for a device.
+    fn resolve(&mut self, gid: Gid) -> Result<Self::Handle, Self::Error>;
+
+    /// Tells the user about a refusal that no call of theirs can return.
+    fn warn(&mut self, error: Self::Error);
+
+    /// A monotonic clock.
+    fn now(&self) -> Duration;
+}

@@ -1,0 +1,195 @@
+//! Request slots. There is one per send queue credit, and its index is the request id.
+
+use efa_io::wqe::Wqe;
+
+use super::buffers::{NO_BUFFER, TxBuffer};
+use super::connection::ConnectionId;
+use super::endpoint::EndpointId;
+use super::nic::{Nic, Queue};
+use super::rma::Fetch;
+use super::wire::Header;
+use super::{Core, Entry, Token};
+
+/// Index of a slot.
+pub(super) type Slot = u16;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Flags: u8 {
+        /// The slot is not in use.
+        const FREE = 1 << 0;
+        /// No endpoint waits for it.
+        const ORPHAN = 1 << 1;
+        /// No interface flush waits for it either.
+        const BACKGROUND = 1 << 2;
+        /// Its endpoint has cancelled it or failed, and waits for the device to let go of it.
+        const ABANDONED = 1 << 3;
+        /// A read whose data the host unpacks.
+        const FETCH = 1 << 4;
+        /// An `Accept` or `Probe`, which belongs to a stream and to no connection.
+        const REPLY = 1 << 5;
+        /// A send that names the host's memory.
+        const ZERO_COPY = 1 << 6;
+        /// Its entry holds its payload.
+        const INLINE = 1 << 7;
+
+        /// A connection's own packet.
+        const CONTROL = Self::ORPHAN.bits() | Self::BACKGROUND.bits();
+        /// All that may be set on a request whose success needs no special handling.
+        const ORDINARY = Self::ZERO_COPY.bits() | Self::INLINE.bits();
+    }
+}
+
+/// Which of a connection's counts a request is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub(super) enum Lane {
+    /// A packet numbered in an even half of the window.
+    Even,
+    /// A packet numbered in an odd half of the window.
+    Odd,
+    Rdma,
+}
+
+/// What to do when a request completes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request {
+    pub completion: Option<Token>,
+    pub endpoint: EndpointId,
+    pub connection: ConnectionId,
+    /// How many flushes the endpoint had started.
+    pub epoch: u32,
+    pub buffer: TxBuffer,
+    pub lane: Lane,
+    pub flags: Flags,
+}
+
+impl Request {
+    /// A request with no endpoint, completion or buffer.
+    #[inline(always)]
+    pub fn bare(connection: ConnectionId, lane: Lane, flags: Flags) -> Self {
+        Self {
+            completion: None,
+            endpoint: EndpointId::NONE,
+            connection,
+            epoch: 0,
+            buffer: NO_BUFFER,
+            lane,
+            flags,
+        }
+    }
+
+    pub fn belongs_to(&self, endpoint: EndpointId) -> bool {
+        self.endpoint == endpoint && !self.flags.intersects(Flags::FREE | Flags::ORPHAN)
+    }
+}
+
+/// A request and its entry. The ring cannot be read, so a retry needs this copy.
+#[derive(Clone, Copy)]
+pub(super) struct Posted<E> {
+    pub entry: E,
+    pub request: Request,
+}
+
+pub(super) struct Requests<E> {
+    pub slots: Box<[Posted<E>]>,
+    /// Where the data of each slot's read goes, if it is a fetch.
+    pub fetches: Box<[Fetch]>,
+    free: Vec<Slot>,
+}
+
+impl<E: Wqe> Requests<E> {
+    pub fn new(depth: u16) -> Self {
+        let free = Posted { entry: E::default(), request: Request::bare(0, Lane::Rdma, Flags::FREE) };
+        Self {
+            slots: vec![free; depth.into()].into(),
+            fetches: vec![Fetch::default(); depth.into()].into(),
+            free: (0..depth).rev().collect(),
+        }
+    }
+
+    /// Free slots, which are the send queue's credits.
+    #[inline(always)]
+    pub fn credits(&self) -> usize {
+        self.free.len()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// Fills a slot that admission has made sure of, and returns it with its entry.
+    #[inline(always)]
+    pub fn take(&mut self, request: Request) -> (Slot, &mut E) {
+        let slot = self.free.pop().expect("admission found a free slot");
+        let posted = &mut self.slots[usize::from(slot)];
+        posted.request = request;
+        (slot, &mut posted.entry)
+    }
+
+    /// Frees `slot` and returns what it held. A slot that is not in use gives nothing.
+    #[inline(always)]
+    pub fn release(&mut self, slot: Slot) -> Option<Request> {
+        let stored = &mut self.slots.get_mut(usize::from(slot))?.request;
+        let request = *stored;
+        if request.flags.contains(Flags::FREE) {
+            return None;
+        }
+        stored.flags = Flags::FREE;
+        self.free.push(slot);
+        Some(request)
+    }
+}
+
+/// A slot and a send buffer, held while the host packs data. The host must commit it.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Reservation {
+    pub(super) slot: Slot,
+    pub(super) buffer: TxBuffer,
+    pub(super) connection: ConnectionId,
+    /// The packet's number, if it is a send.
+    pub(super) header: Header,
+    /// The entry may wait for the doorbell at the end of dispatch.
+    pub(super) batched: bool,
+}
+
+impl<N: Nic> Core<N> {
+    /// Where the host packs the data of `reservation`.
+    #[inline(always)]
+    pub fn reserved_bytes(&mut self, reservation: Reservation) -> &mut [u8] {
+        self.tx.bytes(reservation.buffer, 0)
+    }
+
+    /// Posts the entry in `slot`.
+    #[inline(always)]
+    pub(super) fn post_slot(&mut self, slot: Slot, inline: bool, batched: bool) {
+        let entry = &self.requests.slots[usize::from(slot)].entry;
+        post::<N>(self.nic.queue(), &self.counters, entry, slot, inline, batched);
+    }
+
+    /// Rings for the entries that were posted batched.
+    pub(super) fn ring(&mut self) {
+        if self.nic.queue().ring() {
+            self.counters.unrung_wqes.add(-1);
+        }
+    }
+}
+
+/// Posts and counts an entry.
+#[inline(always)]
+pub(super) fn post<N: Nic>(
+    queue: &mut N::Queue,
+    counters: &super::Counters,
+    entry: &Entry<N>,
+    slot: Slot,
+    inline: bool,
+    batched: bool,
+) {
+    if inline { &counters.inline_wqes } else { &counters.buffer_wqes }.add(1);
+    if !batched {
+        queue.post(entry, slot);
+    } else if !queue.post_batched(entry, slot) {
+        counters.unrung_wqes.add(1);
+    }
+}
