@@ -1,0 +1,67 @@
+//! The one descriptor that a sleeping worker waits on: the completion channel and a timer.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use rustix::event::epoll;
+use rustix::time::{self, ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+/// The clock of deadlines.
+#[inline]
+pub(super) fn now() -> Duration {
+    Duration::try_from(time::clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+/// Becomes readable on a completion event, at a deadline, or when poked.
+pub struct Wakeup {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    /// The timer is running or has expired.
+    timer_set: AtomicBool,
+    /// The worker may be asleep.
+    armed: AtomicBool,
+}
+
+impl Wakeup {
+    pub(super) fn new(channel: BorrowedFd<'_>) -> io::Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let timer =
+            time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        epoll::add(&epoll, channel, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, &timer, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        Ok(Self { epoll, timer, timer_set: AtomicBool::new(false), armed: AtomicBool::new(false) })
+    }
+
+    /// The descriptor.
+    pub fn fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// Forgets earlier wakeups by the timer, and sets the next. Check for work after this.
+    pub fn arm(&self, deadline: Option<Duration>) {
+        if self.timer_set.swap(deadline.is_some(), SeqCst) || deadline.is_some() {
+            self.set_timer(deadline.unwrap_or_default());
+        }
+        self.armed.store(true, SeqCst);
+    }
+
+    /// Wakes the worker if it has armed since the last poke. Any thread may call this.
+    #[inline]
+    pub fn poke(&self) {
+        if self.armed.load(SeqCst) && self.armed.swap(false, SeqCst) {
+            self.set_timer(Duration::from_nanos(1));
+            self.timer_set.store(true, SeqCst);
+        }
+    }
+
+    /// Zero stops the timer. Either way the descriptor forgets an earlier expiry.
+    fn set_timer(&self, deadline: Duration) {
+        let it_value = Timespec::try_from(deadline).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)
+            .expect("the timer and time are valid");
+    }
+}

@@ -1,0 +1,295 @@
+//! Endpoints: creation and destruction, pending requests, flush, fence and checks.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Mutex, PoisonError};
+
+use uct_abi::layout::BaseEp;
+use uct_abi::sys::*;
+
+use super::callbacks::{fire, pointer, token};
+use super::iface::{Common, Iface};
+use super::status::{self, Outcome, guard, run};
+use super::{log, reach};
+use crate::efa::{AddressHandle, DataPath, Port};
+use crate::proto::address::Address;
+use crate::proto::{Core, EndpointId, Flushed, Refusal};
+
+/// What a `uct_ep_h` points to.
+#[repr(C)]
+pub struct Ep {
+    base: UnsafeCell<BaseEp>,
+    /// [`EndpointId::NONE`] while it is in the inbox.
+    id: Cell<EndpointId>,
+    pub peer: Address,
+}
+
+/// Carries new endpoints to the core from whichever thread created them.
+#[derive(Default)]
+pub struct Inbox {
+    news: AtomicBool,
+    /// The device had no address handle for one.
+    short_of_handles: AtomicBool,
+    endpoints: Mutex<Vec<(*const Ep, AddressHandle)>>,
+}
+
+impl Inbox {
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.news.load(SeqCst)
+    }
+}
+
+impl Common {
+    fn announce(&self) {
+        if !self.inbox.news.swap(true, SeqCst)
+            && let Some(wakeup) = &self.wakeup
+        {
+            wakeup.poke();
+        }
+    }
+}
+
+impl<Q: DataPath> Iface<Q> {
+    #[cold]
+    #[inline(never)]
+    pub fn empty_inbox(&self) {
+        let inbox = &self.common.inbox;
+        inbox.news.store(false, SeqCst);
+        let endpoints = std::mem::take(&mut *inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner));
+        for (ep, handle) in endpoints {
+            // SAFETY: an endpoint leaves the inbox before it is destroyed.
+            let ep = unsafe { &*ep };
+            ep.id.set(self.with_core(|core| {
+                core.create_endpoint(&ep.peer, handle, ptr::from_ref(ep).expose_provenance())
+            }));
+        }
+        if inbox.short_of_handles.swap(false, Relaxed) {
+            self.with_core(Core::probe_all);
+        }
+    }
+}
+
+impl Ep {
+    /// # Safety
+    /// `ep` is a live endpoint of ours during `'a`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(ep: uct_ep_h) -> (&'a Self, uct_iface_h) {
+        // SAFETY: the caller's promise.
+        unsafe { (&*ep.cast(), (*ep).iface) }
+    }
+}
+
+/// An endpoint that an entry point is working on.
+pub struct Target<'a, Q: DataPath> {
+    pub iface: &'a Iface<Q>,
+    pub id: EndpointId,
+}
+
+impl<'a, Q: DataPath> Target<'a, Q> {
+    /// The endpoint as it is, which the core may not know yet.
+    ///
+    /// # Safety
+    /// `ep` is a live endpoint on an interface with this data path, which only this thread uses.
+    #[inline(always)]
+    pub unsafe fn peek(ep: uct_ep_h) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (ep, iface) = Ep::of(ep);
+            Self { iface: Iface::of(iface), id: ep.id.get() }
+        }
+    }
+
+    /// The endpoint, known to the core. A forked child gets a refusal.
+    ///
+    /// # Safety
+    /// As above.
+    #[inline(always)]
+    pub unsafe fn of(ep: uct_ep_h) -> Outcome<Self> {
+        // SAFETY: the caller's promise.
+        let target = unsafe { Self::peek(ep) };
+        if !target.iface.common.origin.is_here() {
+            return Err(UCS_ERR_REJECTED);
+        }
+        if target.id != EndpointId::NONE {
+            return Ok(target);
+        }
+        target.iface.empty_inbox();
+        // SAFETY: as above.
+        Ok(unsafe { Self::peek(ep) })
+    }
+
+    #[inline(always)]
+    pub fn common(&self) -> &'a Common {
+        &self.iface.common
+    }
+
+    /// Starts an operation, and turns a refusal into its status.
+    #[inline(always)]
+    pub fn start<T>(
+        &self,
+        operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> Result<T, Refusal>,
+    ) -> Outcome<T> {
+        self.iface.with_core(|core| operation(core, self.id)).map_err(|refusal| refused(self.iface, refusal))
+    }
+
+    /// Runs something that may leave work for the next progress call.
+    fn defer<T>(&self, action: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> T) -> T {
+        let result = self.iface.with_core(|core| action(core, self.id));
+        self.iface.wake_for_deferred_work();
+        result
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn refused<Q: DataPath>(iface: &Iface<Q>, refusal: Refusal) -> ucs_status_t {
+    match refusal {
+        Refusal::NoResource => {
+            iface.wake_for_deferred_work();
+            UCS_ERR_NO_RESOURCE
+        }
+        Refusal::Failed(error) => status::of_error(error),
+        Refusal::TooLong(limit) => iface.common.reject(
+            UCS_ERR_INVALID_PARAM,
+            format_args!("the message length is above the {limit} bytes that both sides take; split it, or raise UCX_SRD_SEG_SIZE"),
+        ),
+        Refusal::Unsupported => iface.common.reject(
+            UCS_ERR_UNSUPPORTED,
+            "the two devices do not share this kind of RDMA; set UCX_SRD_RDMA_READ=n or UCX_SRD_RDMA_WRITE=n on both sides",
+        ),
+    }
+}
+
+/// UCP may call this on its async thread, so it keeps off the core. Every path index shares the
+/// peer's connection, since the device itself spreads packets over the fabric's paths.
+pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct_ep_h) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes parameters that name our interface.
+        let (iface, common, peer) =
+            unsafe { ((*params).iface, Common::of((*params).iface), reach::peer_of_new_endpoint(params)) };
+        let peer = peer
+            .map_err(|reason| common.reject(UCS_ERR_UNREACHABLE, format_args!("cannot connect: {reason}")))?;
+        let address_handle = common.device.address_handle(peer.identity.gid).map_err(|error| {
+            common.inbox.short_of_handles.store(true, Relaxed);
+            common.announce();
+            log::limited(&common.errors, UCS_LOG_LEVEL_ERROR, &error);
+            status::of_problem(&error.problem)
+        })?;
+        let base = UnsafeCell::new(BaseEp { iface, stats: ptr::null_mut() });
+        let ep = Box::into_raw(Box::new(Ep { base, id: Cell::new(EndpointId::NONE), peer }));
+        // SAFETY: the box starts with room for the base, and UCX passes an output.
+        unsafe {
+            let (class, mut built) = (common.host.variables.uct_base_ep_t_class, 1);
+            let status = (common.host.functions.uct_base_ep_t_init)(ep.cast(), class, &mut built, iface);
+            if status != UCS_OK {
+                (common.host.functions.ucs_class_call_cleanup_chain)(class, ep.cast(), built);
+                drop(Box::from_raw(ep));
+                return Err(status);
+            }
+            *handle = ep.cast();
+        }
+        common.inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner).push((ep, address_handle));
+        common.announce();
+        Ok(UCS_OK)
+    })
+}
+
+pub unsafe extern "C" fn destroy<Q: DataPath>(ep: uct_ep_h) {
+    // SAFETY: `create` boxed it, and UCX is done with it. The completions are of its operations.
+    guard((), || unsafe {
+        let Ok(target) = Target::<Q>::of(ep) else { return };
+        let host = target.common().host;
+        for (completion, status) in target.defer(Core::destroy_endpoint) {
+            fire(pointer(completion), status::of_status(status));
+        }
+        (host.functions.ucs_class_call_cleanup_chain)(host.variables.uct_base_ep_t_class, ep.cast(), -1);
+        drop(Box::from_raw(ep.cast::<Ep>()));
+    });
+}
+
+pub unsafe extern "C" fn pending_add<Q: DataPath>(
+    ep: uct_ep_h,
+    request: *mut uct_pending_req_t,
+    _flags: c_uint,
+) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our endpoint.
+        let target = unsafe { Target::<Q>::of(ep) }.map_err(|_| UCS_ERR_BUSY)?;
+        let request = token(request).ok_or(UCS_ERR_INVALID_PARAM)?;
+        Ok(if target.defer(|core, id| core.add_pending(id, request)) { UCS_OK } else { UCS_ERR_BUSY })
+    })
+}
+
+pub unsafe extern "C" fn pending_purge<Q: DataPath>(
+    ep: uct_ep_h,
+    callback: uct_pending_purge_callback_t,
+    argument: *mut c_void,
+) {
+    // SAFETY: UCX passes our endpoint. The callback may destroy it, so the requests come off first.
+    guard((), || unsafe {
+        let Ok(target) = Target::<Q>::of(ep) else { return };
+        for request in target.defer(Core::take_pending) {
+            if let Some(callback) = callback {
+                callback(pointer(request), argument);
+            }
+        }
+    });
+}
+
+fn of_flushed(flushed: Flushed) -> ucs_status_t {
+    if flushed == Flushed::Done { UCS_OK } else { UCS_INPROGRESS }
+}
+
+/// A completed write is in the target's memory, so a local and a remote flush are the same.
+pub unsafe extern "C" fn flush<Q: DataPath>(
+    ep: uct_ep_h,
+    flags: c_uint,
+    comp: *mut uct_completion_t,
+) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our endpoint.
+        let Ok(target) = (unsafe { Target::<Q>::of(ep) }) else { return Ok(UCS_OK) };
+        if flags & UCT_FLUSH_FLAG_CANCEL != 0 {
+            return Ok(of_flushed(target.defer(|core, id| core.cancel(id, token(comp)))));
+        }
+        target.start(|core, id| core.flush(id, token(comp))).map(of_flushed)
+    })
+}
+
+pub unsafe extern "C" fn fence<Q: DataPath>(ep: uct_ep_h, _flags: c_uint) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our endpoint.
+        unsafe { Target::<Q>::of(ep) }?.defer(Core::fence);
+        Ok(UCS_OK)
+    })
+}
+
+pub unsafe extern "C" fn check<Q: DataPath>(
+    ep: uct_ep_h,
+    flags: c_uint,
+    comp: *mut uct_completion_t,
+) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our endpoint.
+        let target = unsafe { Target::<Q>::of(ep) }?;
+        if flags != 0 {
+            return Err(target.common().reject(UCS_ERR_INVALID_PARAM, "ep_check has no flags; pass 0"));
+        }
+        target
+            .defer(|core, id| core.check(id, token(comp)))
+            .map(of_flushed)
+            .map_err(|it| refused(target.iface, it))
+    })
+}
+
+pub unsafe extern "C" fn invalidate<Q: DataPath>(ep: uct_ep_h) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our endpoint.
+        unsafe { Target::<Q>::of(ep) }?.defer(Core::invalidate);
+        Ok(UCS_OK)
+    })
+}

@@ -1,0 +1,112 @@
+//! Sends the plugin's diagnostics to UCX's log, so that `UCX_LOG_LEVEL` and `UCX_LOG_FILE` apply.
+
+use std::ffi::CString;
+use std::fmt::{self, Display, Write};
+use std::panic::Location;
+use std::sync::OnceLock;
+
+use tracing::field::Field;
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata, Subscriber, span};
+use uct_abi::Host;
+use uct_abi::sys::*;
+
+use crate::rate_limit::RateLimit;
+
+static HOST: OnceLock<&'static Host> = OnceLock::new();
+
+/// Starts logging through `host`, unless another copy of UCX has the job.
+pub fn start(host: &'static Host) {
+    if HOST.set(host).is_ok() {
+        // The plugin has its own copy of `tracing`, so this is no subscriber of the application's.
+        _ = tracing::subscriber::set_global_default(Forwarder);
+    }
+}
+
+/// Logs at one of UCX's levels, unless `limit` has been reached.
+#[track_caller]
+pub fn limited(limit: &RateLimit, level: ucs_log_level_t, message: impl Display) {
+    let caller = Location::caller();
+    if let Some(host) = host_if_enabled(level)
+        && let Some(text) = limit.admit(message)
+    {
+        dispatch(host, level, caller.file(), caller.line(), &text);
+    }
+}
+
+fn host_if_enabled(level: ucs_log_level_t) -> Option<&'static Host> {
+    // SAFETY: the options are a static, and start with the log's settings in every release.
+    HOST.get()
+        .copied()
+        .filter(|host| level <= unsafe { (*host.variables.ucs_global_opts).log_component.log_level })
+}
+
+fn dispatch(host: &Host, level: ucs_log_level_t, file: &str, line: u32, text: &str) {
+    let c_string = |text: &str| CString::new(text.replace('\0', " ")).unwrap_or_default();
+    let (file, text) = (c_string(file), c_string(text));
+    // A fatal message would end the process.
+    let level = level.max(UCS_LOG_LEVEL_ERROR);
+    // SAFETY: the strings outlive the call, and the format takes exactly one.
+    unsafe {
+        let component = &raw mut (*host.variables.ucs_global_opts).log_component;
+        (host.functions.ucs_log_dispatch)(
+            file.as_ptr(),
+            line,
+            c"srd".as_ptr(),
+            level,
+            component,
+            c"srd: %s".as_ptr(),
+            text.as_ptr(),
+        );
+    }
+}
+
+fn ucx_level(metadata: &Metadata<'_>) -> ucs_log_level_t {
+    match *metadata.level() {
+        Level::ERROR => UCS_LOG_LEVEL_ERROR,
+        Level::WARN => UCS_LOG_LEVEL_WARN,
+        Level::INFO => UCS_LOG_LEVEL_INFO,
+        Level::DEBUG => UCS_LOG_LEVEL_DEBUG,
+        Level::TRACE => UCS_LOG_LEVEL_TRACE,
+    }
+}
+
+/// Forwards events. The plugin has no spans.
+struct Forwarder;
+
+impl Subscriber for Forwarder {
+    /// The level can change while the process runs.
+    fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
+        Interest::sometimes()
+    }
+
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        host_if_enabled(ucx_level(metadata)).is_some()
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let (metadata, mut text) = (event.metadata(), String::new());
+        event.record(&mut |_: &Field, value: &dyn fmt::Debug| _ = write!(text, "{value:?}"));
+        if let Some(host) = HOST.get() {
+            dispatch(
+                host,
+                ucx_level(metadata),
+                metadata.file().unwrap_or_default(),
+                metadata.line().unwrap_or(0),
+                &text,
+            );
+        }
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+
+    fn enter(&self, _: &span::Id) {}
+
+    fn exit(&self, _: &span::Id) {}
+}

@@ -1,0 +1,229 @@
+//! Memory domains: one per device, with its registrations.
+
+use std::ffi::{CStr, CString, c_char, c_uint, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use uct_abi::MdOps;
+use uct_abi::layout::*;
+use uct_abi::sys::*;
+
+use super::callbacks::fire;
+use super::component::{Plugin, RemoteKey};
+use super::status::{self, guard, run};
+use super::{c_name, log};
+use crate::efa::{Device, Memory, Region};
+use crate::proto::address::Capabilities;
+use crate::rate_limit::RateLimit;
+
+/// What a registration costs: a command to the device, and pinning each byte.
+const REGISTRATION_COST: ucs_linear_func_t = ucs_linear_func_t { c: 16e-6, m: 0.06e-9 };
+/// Ranks the device's name in UCX's topology as the `ib` component does.
+const NAME_PRIORITY: c_uint = 20;
+
+pub const OPS: MdOps = MdOps { close, query, mem_reg, mem_dereg, mkey_pack };
+
+#[repr(C)]
+pub struct Domain {
+    base: Md,
+    pub plugin: &'static Plugin,
+    pub device: Arc<Device>,
+    dmabuf: bool,
+    errors: RateLimit,
+}
+
+/// What a `uct_mem_h` points to.
+pub struct Registration {
+    pub region: Region,
+    /// Its key has been packed for invalidation.
+    revocable: AtomicBool,
+}
+
+impl Domain {
+    /// # Safety
+    /// `md` is an open domain of ours, and stays open during `'a`.
+    pub unsafe fn of<'a>(md: *mut Md) -> &'a Self {
+        // SAFETY: the caller's promise.
+        unsafe { &*md.cast() }
+    }
+
+    /// The name that `UCX_NET_DEVICES` takes.
+    pub fn port_name(&self) -> String {
+        format!("{}:1", self.device.info.name)
+    }
+
+    /// The device's name and its PCI directory, as UCX's topology functions take them.
+    pub fn pci_position(&self) -> Option<(CString, CString)> {
+        let info = &self.device.info;
+        Some((
+            CString::new(info.name.as_str()).ok()?,
+            CString::new(info.pci_path.as_ref()?.as_os_str().as_bytes()).ok()?,
+        ))
+    }
+}
+
+pub unsafe extern "C" fn open(
+    component: *mut Component,
+    name: *const c_char,
+    _config: *const c_void,
+    md: *mut *mut Md,
+) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our component and a name.
+        let (plugin, name) = unsafe { (Plugin::of(component), CStr::from_ptr(name).to_string_lossy()) };
+        let device = Device::open(&name).map_err(status::logged)?;
+        let (base, dmabuf) = (Md { ops: &plugin.md_ops, component }, device.registers_dmabuf());
+        if !dmabuf && !device.info.cuda_addresses {
+            tracing::debug!(
+                "{name}: GPU memory goes through the host, as the driver has neither dmabuf nor GPUDirect"
+            );
+        }
+        let domain = Domain { base, plugin, device, dmabuf, errors: RateLimit::default() };
+        // SAFETY: UCX passes an output.
+        unsafe { *md = Box::into_raw(Box::new(domain)).cast() };
+        Ok(UCS_OK)
+    })
+}
+
+unsafe extern "C" fn close(md: *mut Md) {
+    // SAFETY: `open` boxed it, and UCX is done with it.
+    guard((), || drop(unsafe { Box::from_raw(md.cast::<Domain>()) }));
+}
+
+pub unsafe extern "C" fn query_devices(
+    md: *mut Md,
+    devices: *mut *mut DeviceResource,
+    count: *mut c_uint,
+) -> ucs_status_t {
+    // SAFETY: UCX passes our domain and two outputs, and the topology copies the strings.
+    run(|| unsafe {
+        let domain = Domain::of(md);
+        let locate = domain.plugin.host.functions.ucs_topo_get_sysfs_dev;
+        let position =
+            domain.pci_position().map(|(name, path)| locate(name.as_ptr(), path.as_ptr(), NAME_PRIORITY));
+        let sys_device = position.unwrap_or(ucs_sys_device_t::MAX);
+        let device =
+            DeviceResource { name: c_name(&domain.port_name()), kind: UCT_DEVICE_TYPE_NET, sys_device };
+        domain.plugin.hand_over(vec![device], devices, count)
+    })
+}
+
+unsafe extern "C" fn query(md: *mut Md, attr: *mut MdAttr) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our domain, and its whole attributes, which start as `MdAttr` does.
+        let (domain, attr) = unsafe {
+            (Domain::of(md).plugin.host.functions.uct_md_base_md_query)(attr);
+            (Domain::of(md), &mut *attr)
+        };
+        let info = &domain.device.info;
+        let flags = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY | UCT_MD_FLAG_INVALIDATE;
+        attr.flags = u64::from(flags | if domain.dmabuf { UCT_MD_FLAG_REG_DMABUF } else { 0 })
+            | MD_FLAG_INVALIDATE_RMA;
+        attr.access_mem_types = 1 << UCS_MEMORY_TYPE_HOST;
+        attr.reg_mem_types =
+            1 << UCS_MEMORY_TYPE_HOST | u64::from(info.cuda_addresses) << UCS_MEMORY_TYPE_CUDA;
+        attr.cache_mem_types = domain.plugin.host.release.memory_types();
+        attr.reg_cost = REGISTRATION_COST;
+        attr.rkey_packed_size = RemoteKey::PACKED_LEN;
+        if let Some(cpus) = info.local_cpus() {
+            attr.local_cpus = std::array::from_fn(|index| cpus.get(index).copied().unwrap_or(0));
+        }
+        Ok(UCS_OK)
+    })
+}
+
+unsafe extern "C" fn mem_reg(
+    md: *mut Md,
+    address: *mut c_void,
+    length: usize,
+    params: *const RegParams,
+    memh: *mut uct_mem_h,
+) -> ucs_status_t {
+    run(|| {
+        // SAFETY: UCX passes our domain, and parameters of which the mask says which are set.
+        let (domain, flags, dmabuf) = unsafe {
+            let has = |field| (*params).field_mask & field != 0;
+            let offset = if has(RegParams::DMABUF_OFFSET) { (*params).dmabuf_offset as u64 } else { 0 };
+            let fd = has(RegParams::DMABUF_FD)
+                .then(|| (*params).dmabuf_fd)
+                .filter(|&fd| fd != UCT_DMABUF_FD_INVALID);
+            (
+                Domain::of(md),
+                if has(RegParams::FLAGS) { (*params).flags as u32 } else { 0 },
+                fd.map(|fd| (fd, offset)),
+            )
+        };
+        // UCP reuses a registration for any access, so each gets all that the pages allow.
+        let register = |writable| {
+            domain.device.register(
+                Memory { address: address as u64, length, dmabuf },
+                writable,
+                Capabilities::all(),
+            )
+        };
+        let only_read = flags & (UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT) == 0;
+        let region = register(true).or_else(|error| match error.problem.errno() {
+            Some(libc::EFAULT) if only_read => register(false),
+            _ => Err(error),
+        });
+        let region = region.map_err(|error| {
+            let hidden = flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0;
+            log::limited(
+                &domain.errors,
+                if hidden { UCS_LOG_LEVEL_DIAG } else { UCS_LOG_LEVEL_ERROR },
+                &error,
+            );
+            status::of_problem(&error.problem)
+        })?;
+        // SAFETY: UCX passes an output.
+        unsafe {
+            *memh = Box::into_raw(Box::new(Registration { region, revocable: AtomicBool::new(false) })).cast()
+        };
+        Ok(UCS_OK)
+    })
+}
+
+/// Each registration is a region of its own, so deregistering it is all that invalidation takes.
+unsafe extern "C" fn mem_dereg(_md: *mut Md, params: *const DeregParams) -> ucs_status_t {
+    // SAFETY: the mask says which parameters are set, and a handle is a box from `mem_reg`.
+    run(|| unsafe {
+        let has = |field| (*params).field_mask & field != 0;
+        let registration = has(DeregParams::MEMH).then(|| (*params).memh.cast::<Registration>());
+        let registration = registration.filter(|pointer| !pointer.is_null()).ok_or(UCS_ERR_INVALID_PARAM)?;
+        let mut completion = None;
+        if has(DeregParams::FLAGS) && (*params).flags & DeregParams::FLAG_INVALIDATE != 0 {
+            let given = has(DeregParams::COMPLETION).then(|| (*params).comp).filter(|comp| !comp.is_null());
+            completion =
+                Some(given.filter(|_| (*registration).revocable.load(Relaxed)).ok_or(UCS_ERR_INVALID_PARAM)?);
+        }
+        drop(Box::from_raw(registration));
+        // It is on the caller's stack, so it fires before we return.
+        if let Some(completion) = completion {
+            fire(completion, UCS_OK);
+        }
+        Ok(UCS_OK)
+    })
+}
+
+unsafe extern "C" fn mkey_pack(
+    _md: *mut Md,
+    memh: uct_mem_h,
+    _address: *mut c_void,
+    _length: usize,
+    params: *const PackParams,
+    packed: *mut c_void,
+) -> ucs_status_t {
+    // SAFETY: a handle is a box from `mem_reg`, and the buffer has the size that `query` gave.
+    run(|| unsafe {
+        let registration = memh.cast::<Registration>().as_ref().ok_or(UCS_ERR_INVALID_PARAM)?;
+        let flags = if (*params).field_mask & PackParams::FLAGS != 0 { (*params).flags } else { 0 };
+        if flags & PackParams::FLAG_EXPORT != 0 {
+            return Err(UCS_ERR_UNSUPPORTED);
+        }
+        registration.revocable.fetch_or(flags & PackParams::FLAG_INVALIDATE_RMA != 0, Relaxed);
+        packed.cast::<[u8; RemoteKey::PACKED_LEN]>().write(registration.region.rkey().to_le_bytes());
+        Ok(UCS_OK)
+    })
+}
