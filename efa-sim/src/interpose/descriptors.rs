@@ -33,13 +33,13 @@ fn flag(fd: c_int) -> Option<(&'static AtomicU64, u64)> {
 }
 
 fn is_command(fd: c_int) -> bool {
-    flag(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0) && is_ring_file(fd)
+    flag(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0) && is_marked(fd)
 }
 
 /// `dup2` and `close_range` close a descriptor unseen, after which its number may be any file's.
-fn is_ring_file(fd: c_int) -> bool {
-    // SAFETY: the command takes no argument, and fails on a descriptor that is closed or no memfd.
-    unsafe { libc::fcntl(fd, libc::F_GET_SEALS) == crate::nic::SEALS.bits() as c_int }
+fn is_marked(fd: c_int) -> bool {
+    // SAFETY: this changes nothing, and fails on a descriptor that is closed or has no position.
+    unsafe { libc::lseek(fd, 0, libc::SEEK_CUR) == crate::nic::MARK as libc::off_t }
 }
 
 /// A child that inherited the descriptor may not use it.

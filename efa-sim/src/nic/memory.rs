@@ -10,12 +10,12 @@ use std::{
 
 use efa_fabric::wire::{RingFile, Rings};
 use rustix::{
-    fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create},
+    fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, ftruncate, memfd_create, seek},
     io::Errno,
 };
 
-/// The seals of the memfd, by which it is recognised.
-pub const SEALS: SealFlags = SealFlags::SEAL.union(SealFlags::SHRINK);
+/// The file position of every command descriptor, by which it is recognised.
+pub const MARK: u64 = 0xefa << 28;
 /// The file starts with this many send doorbells, side by side so that a look at all is cheap.
 const DOORBELLS: usize = 1 << 16;
 
@@ -28,10 +28,10 @@ pub struct Memory {
 
 impl Memory {
     pub fn new() -> io::Result<Self> {
-        let file = memfd_create("efa-sim", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file = memfd_create("efa-sim", MemfdFlags::CLOEXEC)?;
         let end = 4 * DOORBELLS;
         ftruncate(&file, end as u64)?;
-        fcntl_add_seals(&file, SEALS)?;
+        seek(&file, SeekFrom::Start(MARK))?;
         Ok(Self { doorbells: Rings::map(&file, 0, end)?, file, end: end as u64 })
     }
 

@@ -17,7 +17,7 @@ use efa_fabric::{
     NicId, Stepping,
     wire::{Cq, Owner, Peers, Rings, Shared, Tables},
 };
-pub use memory::{Memory, SEALS};
+pub use memory::{MARK, Memory};
 pub use queue::{QueueSetup, SendQueue};
 use request::Step;
 use slab::Slab;
