@@ -45,7 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .header("ucx.h")
         .clang_arg(format!("-I{prefix}/include"))
         .allowlist_function(FUNCTIONS.join("|"))
-        .allowlist_type("uc[pt]_.*")
+        .allowlist_type("uc[pt]_.*|ucs_mem_flags.*")
         .allowlist_var("UC[PT]_.*")
         .blocklist_type("ucs_status_t")
         .dynamic_library_name("Api")

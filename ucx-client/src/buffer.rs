@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{ptr, rc::Rc};
 
-/// A page-aligned mapping, shared by its clones. Its bytes are copied in and out, never borrowed,
+/// A mapping or a part of one, shared by its clones. Its bytes are copied in and out, never borrowed,
 /// because a device or another process may change them.
 #[derive(Clone)]
 pub struct Buffer(Rc<Mapping>);
@@ -12,12 +12,16 @@ pub struct Buffer(Rc<Mapping>);
 struct Mapping {
     start: *mut u8,
     len: usize,
+    /// The buffer that this is a part of.
+    whole: Option<Buffer>,
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and every user of it holds a clone.
-        unsafe { libc::munmap(self.start.cast(), self.len.max(1)) };
+        if self.whole.is_none() {
+            // SAFETY: the mapping is ours, and every user of it holds a clone.
+            unsafe { libc::munmap(self.start.cast(), self.len.max(1)) };
+        }
     }
 }
 
@@ -43,7 +47,13 @@ impl Buffer {
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe { libc::mmap(ptr::null_mut(), len.max(1), protection, flags, fd, 0) };
         assert!(start != libc::MAP_FAILED, "cannot map {len} bytes: {}", std::io::Error::last_os_error());
-        Self(Rc::new(Mapping { start: start.cast(), len }))
+        Self(Rc::new(Mapping { start: start.cast(), len, whole: None }))
+    }
+
+    /// A range as a buffer of its own, which shares the memory.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        let Span { start, len, .. } = self.span(range);
+        Self(Rc::new(Mapping { start, len, whole: Some(self.clone()) }))
     }
 
     /// The first byte.

@@ -45,7 +45,15 @@ pub fn interfaces() -> Result<Vec<String>> {
     let mut directories = Vec::new();
     for worker in list("/uct/worker")? {
         let parent = format!("/uct/worker/{worker}/iface");
-        directories.extend(list(&parent).unwrap_or_default().iter().map(|iface| format!("{parent}/{iface}")));
+        directories.extend(
+            list(&parent).unwrap_or_default().iter().map(|iface| populated(format!("{parent}/{iface}"))),
+        );
     }
     Ok(directories)
+}
+
+/// Lists an interface's directory, since UCX creates its files only then.
+pub(crate) fn populated(directory: String) -> String {
+    let _ = list(&directory);
+    directory
 }

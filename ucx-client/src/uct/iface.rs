@@ -197,7 +197,7 @@ impl Iface {
 
     /// Its directory for [`crate::vfs`].
     pub fn vfs_path(&self) -> String {
-        format!("/uct/worker/{:p}/iface/{:p}", self.worker().raw, self.raw)
+        crate::vfs::populated(format!("/uct/worker/{:p}/iface/{:p}", self.worker().raw, self.raw))
     }
 
     /// Its capabilities.
