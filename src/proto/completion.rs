@@ -2,12 +2,12 @@
 
 use efa_io::cq::{self, status};
 
-use super::buffers::{NO_BUFFER, TxBuffer};
+use super::buffers::NO_BUFFER;
 use super::endpoint::Parting;
 use super::fault::{self, Cause, Status};
 use super::nic::Nic;
 use super::request::{Flags, Lane, Posted, Request, Slot};
-use super::rma::Fetch;
+use super::rma::Fetched;
 use super::{Core, Token};
 
 /// What the host does for a completion.
@@ -16,7 +16,7 @@ pub(super) enum Completed {
     /// Fires this, if any, with success.
     Operation(Option<Token>),
     /// Unpacks the buffer, releases it, and then fires the completion.
-    Fetch(Fetch, TxBuffer, Option<Token>),
+    Fetch(Fetched, Option<Token>),
 }
 
 impl<N: Nic> Core<N> {
@@ -49,11 +49,8 @@ impl<N: Nic> Core<N> {
             Some(request) if request.flags == Flags::FETCH => {
                 self.leave_connection(&Request { buffer: NO_BUFFER, ..request });
                 self.count_completion(request.endpoint, request.epoch);
-                return Completed::Fetch(
-                    self.requests.fetches[usize::from(slot)],
-                    request.buffer,
-                    request.completion,
-                );
+                let fetch = self.requests.fetches[usize::from(slot)];
+                return Completed::Fetch(Fetched { fetch, buffer: request.buffer }, request.completion);
             }
             Some(mut request) => self.retire(&mut request, Ok(())),
         }

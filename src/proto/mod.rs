@@ -52,7 +52,7 @@ pub use self::pending::Dispatched;
 pub use self::progress::{Host, progress};
 pub use self::receive::Message;
 pub use self::request::Reservation;
-pub use self::rma::{Fetch, Transfer};
+pub use self::rma::{Fetch, Fetched, Transfer};
 
 use self::address::{Address, Identity};
 use self::buffers::{RxPool, TxPool};

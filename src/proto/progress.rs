@@ -7,7 +7,7 @@ use super::fault::{Failure, Status};
 use super::nic::{Nic, Queue};
 use super::pending::Dispatched;
 use super::receive::{Arrival, Message, Packet};
-use super::rma::Fetch;
+use super::rma::Fetched;
 use super::service::Event;
 use super::stream::StreamRef;
 use super::wire::Kind;
@@ -28,8 +28,8 @@ pub trait Host {
     /// the buffer that [`Message::loan`] offers.
     fn deliver(&self, message: Message) -> bool;
 
-    /// Takes the data of a buffered read. It stays valid and unchanged during the call.
-    fn unpack(&self, fetch: Fetch, data: *const u8);
+    /// Takes the data of a buffered read. [`Core::fetched_bytes`] gives it during the call.
+    fn unpack(&self, fetched: Fetched);
 
     /// Ends an operation.
     fn complete(&self, completion: Token, status: Status);
@@ -71,9 +71,9 @@ pub fn progress<H: Host>(host: &H) -> u32 {
 fn complete<H: Host>(host: &H, completion: cq::Entry) {
     let token = match host.core(|core| core.handle_send_completion(completion)) {
         Completed::Operation(token) => token,
-        Completed::Fetch(fetch, buffer, token) => {
-            host.unpack(fetch, host.core(|core| core.tx.bytes(buffer, 0).as_ptr()));
-            host.core(|core| core.tx.release(buffer));
+        Completed::Fetch(fetched, token) => {
+            host.unpack(fetched);
+            host.core(|core| core.tx.release(fetched.buffer));
             token
         }
     };

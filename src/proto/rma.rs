@@ -21,6 +21,14 @@ pub struct Fetch {
     pub length: usize,
 }
 
+/// A buffered read that has completed.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetched {
+    /// What the host asked for.
+    pub fetch: Fetch,
+    pub(super) buffer: TxBuffer,
+}
+
 /// One zero-copy RDMA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
@@ -114,6 +122,11 @@ impl<N: Nic> Core<N> {
         entry.set_rdma(to, Rdma::Read, remote, self.tx.range(buffer, 0, fetch.length));
         self.post_rdma(&entry, slot, false, batched);
         Ok(())
+    }
+
+    /// The data that the host is unpacking.
+    pub fn fetched_bytes(&mut self, fetched: Fetched) -> &[u8] {
+        &self.tx.bytes(fetched.buffer, 0)[..fetched.fetch.length]
     }
 
     /// Starts a transfer that is not empty.

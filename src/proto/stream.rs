@@ -276,7 +276,7 @@ impl<N: Nic> Core<N> {
         (stream.owes, stream.next_try) = (None, self.nic.now().max(Duration::from_nanos(1)));
         if state == State::Closed {
             self.discard_held(index);
-        } else if !stream.held.is_empty() {
+        } else if over && !stream.held.is_empty() {
             self.start_timer(DISCARD_DELAY, Timer::Discard(reference));
         }
         self.streams.set_handle(index, None, state);
@@ -299,7 +299,7 @@ impl<N: Nic> Core<N> {
         }
     }
 
-    /// A sender that fails with packets in flight ends its connection, so the gap is for good.
+    /// The sender is gone and its last packets have had time to arrive, so the gap is for good.
     pub(super) fn handle_discard_timer(&mut self, reference: StreamRef) {
         if self
             .streams

@@ -13,7 +13,7 @@ use super::iface::{Common, Iface};
 use super::log;
 use super::status::{self, Outcome, guard};
 use crate::efa::{BufferLayout, DataPath, Port};
-use crate::proto::{self, Core, Dispatched, Failure, Fetch, Message, RxBuffer, Status, Token};
+use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, RxBuffer, Status, Token};
 
 /// The largest headroom and alignment. Each receive buffer pays for both.
 const MAX_PADDING: usize = 1 << 20;
@@ -178,7 +178,8 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
         }
     }
 
-    fn unpack(&self, fetch: Fetch, data: *const u8) {
+    fn unpack(&self, fetched: Fetched) {
+        let (fetch, data) = (fetched.fetch, self.with_core(|core| core.fetched_bytes(fetched).as_ptr()));
         let [function, argument] = fetch.unpack.map(ptr::with_exposed_provenance_mut::<c_void>);
         // SAFETY: `get_bcopy` stored this function and its argument, and `data` has the bytes it asked for.
         unsafe { std::mem::transmute::<*mut c_void, Unpack>(function)(argument, data.cast(), fetch.length) };

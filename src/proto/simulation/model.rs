@@ -1,0 +1,214 @@
+//! What must happen, kept as plainly as possible.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use fastrand::Rng;
+
+use super::world::Totals;
+use crate::proto::{EndpointId, Error, Status, Token};
+
+/// Names one life of a node.
+pub type Life = usize;
+
+/// The key of memory that the host or its peer has registered.
+pub const USER_KEY: u32 = 2;
+pub const BAD_KEY: u32 = 3;
+
+/// What an application asks of an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    /// The endpoint's message with this index.
+    Short(u32),
+    Packed(u32),
+    ZeroCopy(u32),
+    Put,
+    PutPacked,
+    PutZeroCopy,
+    PutBadKey,
+    Scatter,
+    GetPacked,
+    GetZeroCopy,
+    Check,
+    Flush,
+    Cancel,
+}
+
+pub struct Endpoint {
+    pub owner: Life,
+    pub peer: Life,
+    /// None once destroyed.
+    pub id: Option<EndpointId>,
+    /// For each message so far, whether it may go missing while later ones arrive.
+    pub messages: Vec<Fate>,
+    /// The index after the last one delivered.
+    pub delivered: usize,
+    pub pending: VecDeque<(Token, Operation)>,
+    /// It has been cancelled or destroyed, so its zero-copy messages need not arrive.
+    pub gave_up: bool,
+    /// It has been given a reason to fail.
+    pub doomed: bool,
+    pub failed: bool,
+    /// Its operations whose completion has not fired.
+    pub open: BTreeSet<Token>,
+    /// Those of them that a fence has been put behind.
+    pub fenced: BTreeSet<Token>,
+    /// The remote blocks of its puts since the last flush.
+    pub unflushed: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Unsent,
+    Copied,
+    ZeroCopy,
+}
+
+/// An operation whose completion has not fired.
+pub struct Open {
+    pub endpoint: usize,
+    pub operation: Operation,
+    /// The host's blocks that the device may touch until then.
+    pub local: Vec<u64>,
+    /// Blocks that must hold their pattern if it succeeds.
+    pub expected: Vec<u64>,
+    /// Operations that must have ended before it.
+    pub after: BTreeSet<Token>,
+}
+
+pub struct Model {
+    pub rng: Rng,
+    pub endpoints: Vec<Endpoint>,
+    pub open: BTreeMap<Token, Open>,
+    /// Registered memory by address. A block's pattern depends only on its length.
+    pub blocks: BTreeMap<u64, Vec<u8>>,
+    /// Lives that a fault has come between, lower first.
+    disturbed: BTreeSet<(Life, Life)>,
+    pub totals: Totals,
+    next_name: usize,
+}
+
+pub fn pattern(length: usize) -> Vec<u8> {
+    (0..length).map(|index| (index * 7 + length) as u8 | 1).collect()
+}
+
+/// A message names its endpoint and index, and has a length that follows from them.
+pub fn message(endpoint: usize, index: u32) -> (u8, Vec<u8>) {
+    let mut rng = Rng::with_seed((endpoint as u64) << 32 | u64::from(index));
+    let length = if rng.bool() { rng.usize(0..=24) } else { rng.usize(0..=216) };
+    (rng.u8(..32), [&(endpoint as u32).to_le_bytes()[..], &index.to_le_bytes(), &pattern(length)].concat())
+}
+
+impl Model {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            rng: Rng::with_seed(seed),
+            endpoints: Vec::new(),
+            open: BTreeMap::new(),
+            blocks: BTreeMap::new(),
+            disturbed: BTreeSet::new(),
+            totals: Totals::default(),
+            next_name: 0,
+        }
+    }
+
+    pub fn token(&mut self) -> Token {
+        self.next_name += 1;
+        Token::new(self.next_name).unwrap()
+    }
+
+    pub fn block(&mut self, bytes: Vec<u8>) -> u64 {
+        let address = self.token().get() as u64;
+        self.blocks.insert(address, bytes);
+        address
+    }
+
+    pub fn one_in(&mut self, chances: u32) -> bool {
+        self.rng.u32(..chances) == 0
+    }
+
+    pub fn disturb(&mut self, a: Life, b: Life) {
+        self.disturbed.insert((a.min(b), a.max(b)));
+    }
+
+    pub fn is_disturbed(&self, endpoint: usize) -> bool {
+        let Endpoint { owner, peer, .. } = self.endpoints[endpoint];
+        self.disturbed.contains(&(owner.min(peer), owner.max(peer)))
+    }
+
+    /// A message has reached the handler of `receiver`.
+    pub fn deliver(&mut self, receiver: Life, id: u8, bytes: &[u8]) {
+        let word = |at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap());
+        let (name, index) = (word(0) as usize, word(4));
+        assert_eq!((id, bytes.to_vec()), message(name, index), "a message is corrupt");
+        let endpoint = &mut self.endpoints[name];
+        assert_eq!(endpoint.peer, receiver, "a message reached another owner of its queue pair number");
+        assert!(
+            index as usize >= endpoint.delivered,
+            "message {index} of endpoint {name} came twice or late"
+        );
+        assert_ne!(endpoint.messages[index as usize], Fate::Unsent, "a refused message was sent");
+        endpoint.assert_may_skip(index as usize);
+        endpoint.delivered = index as usize + 1;
+        self.totals.count("messages delivered");
+    }
+
+    /// A completion has fired.
+    pub fn complete(&mut self, token: Token, status: Status) {
+        let open = self.open.remove(&token).expect("a completion fired twice");
+        assert!(
+            open.after.iter().all(|earlier| !self.open.contains_key(earlier)),
+            "a flush overtook an operation"
+        );
+        let disturbed = self.is_disturbed(open.endpoint);
+        let endpoint = &mut self.endpoints[open.endpoint];
+        endpoint.open.remove(&token);
+        match status {
+            Ok(()) => {
+                assert_ne!(open.operation, Operation::PutBadKey);
+                self.assert_landed(&open.expected);
+            }
+            Err(Error::Canceled) => assert!(endpoint.gave_up, "{:?} was cancelled unasked", open.operation),
+            Err(error) => {
+                assert!(disturbed || endpoint.doomed, "{:?} ended in {error:?} for no reason", open.operation)
+            }
+        }
+        for block in open.local {
+            self.blocks.remove(&block);
+        }
+        self.totals.count("completions fired");
+    }
+
+    /// Checks that RDMA has filled `blocks`, and frees them.
+    pub fn assert_landed(&mut self, blocks: &[u64]) {
+        for block in blocks {
+            let bytes = self.blocks.remove(block).unwrap();
+            assert_eq!(bytes, pattern(bytes.len()), "an RDMA completed before its data had landed");
+            self.totals.count("RDMAs checked");
+        }
+    }
+
+    pub fn fail(&mut self, name: usize) {
+        assert!(
+            self.is_disturbed(name) || self.endpoints[name].doomed,
+            "endpoint {name} failed for no reason"
+        );
+        let endpoint = &mut self.endpoints[name];
+        assert!(endpoint.id.is_some() && !endpoint.failed, "an error callback came twice or after destroy");
+        (endpoint.failed, endpoint.gave_up) = (true, true);
+        self.totals.count("endpoints failed");
+    }
+}
+
+impl Endpoint {
+    /// Checks that no message from the last delivered up to `end` had to arrive.
+    pub fn assert_may_skip(&self, end: usize) {
+        for (index, fate) in self.messages.iter().enumerate().take(end).skip(self.delivered) {
+            let excused = *fate == Fate::Unsent || (*fate == Fate::ZeroCopy && (self.gave_up || self.doomed));
+            assert!(
+                excused,
+                "message {index} from life {} to {} was lost or overtaken",
+                self.owner, self.peer
+            );
+        }
+    }
+}
