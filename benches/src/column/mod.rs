@@ -67,6 +67,8 @@ fn identify_ucx(column: Column) -> Result<String> {
     let mut identity = format!("UCX {major}.{minor}.{patch}, transport srd of component {expected}");
     if column == Column::Plugin {
         let iface = ucx_client::vfs::interfaces()?.pop().context("no interface is open")?;
+        // UCX creates an interface's files when its directory is first listed.
+        ucx_client::vfs::list(&iface)?;
         identity += &format!(", {} data path", ucx_client::vfs::read(&format!("{iface}/srd/data_path"))?);
     }
     Ok(identity)

@@ -1,6 +1,6 @@
 //! The plot of host time over message size.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use anyhow::Result;
 use plotters::prelude::*;
@@ -14,13 +14,13 @@ const LINES: [(Column, RGBColor); 2] =
 /// Draws one panel for each work of a sweep. Both axes are logarithmic.
 pub fn draw(sweep: &Table, path: &Path) -> Result<()> {
     let series = sweep.series();
-    let costs = sweep.results.iter().flat_map(|measured| measured.values().map(|figures| figures.cost()));
-    let top = costs.fold(1000.0, f64::max) * 1.5;
     let canvas = SVGBackend::new(path, (960, 600)).into_drawing_area();
     canvas.fill(&WHITE)?;
     let canvas = canvas
-        .titled("Host ns per message over its size in bytes, on the software device", ("sans-serif", 22))?;
+        .titled("Host time per message over its size in bytes, on the software device", ("sans-serif", 22))?;
     for (panel, (label, points)) in canvas.split_evenly((2, series.len().div_ceil(2))).iter().zip(&series) {
+        let costs = points.iter().flat_map(|(_, found)| found.values().map(|figures| figures.cost()));
+        let top = 10f64.powf(costs.fold(1000.0, f64::max).log10().ceil());
         let mut chart = ChartBuilder::on(panel)
             .caption(label, ("sans-serif", 18))
             .margin(12)
@@ -35,7 +35,7 @@ pub fn draw(sweep: &Table, path: &Path) -> Result<()> {
             .max_light_lines(0)
             .label_style(("sans-serif", 14))
             .x_label_formatter(&|shift| Size(1 << shift).to_string())
-            .y_label_formatter(&|ns| format!("{ns:.0}"))
+            .y_label_formatter(&|&ns| format!("{:.0?}", Duration::from_nanos(ns.round() as u64)))
             .draw()?;
         for (column, colour) in LINES {
             let line =
