@@ -18,7 +18,7 @@ rm -rf "$dir/vendor"
 cd "$dir/tree"
 sh autogen.sh
 # -w, because the tree makes every warning an error and is older than some compilers.
-./configure --prefix="$dir/ucx" --enable-mt --enable-stats --enable-assertions --enable-compiler-opt=0 \
+./configure --prefix="$dir/ucx" --enable-mt --enable-stats --enable-assertions --enable-compiler-opt=1 \
   --disable-static --disable-dependency-tracking --with-verbs="$verbs" --with-efa \
   --without-{mlx5,rc,dc,devx,rdmacm,mad,cuda,rocm,ze,gdrcopy,knem,xpmem,java,go,fuse3,bfd} \
   CFLAGS='-g0 -w' CXXFLAGS='-g0 -w' LDFLAGS="-Wl,-rpath,$verbs/lib"

@@ -9,6 +9,7 @@ pub enum Kind {
     Exclude,
     Private,
     Slow,
+    Alone,
     Skip,
 }
 
@@ -47,9 +48,10 @@ impl Exceptions {
                     Some(("exclude", reason)) => (Kind::Exclude, reason),
                     Some(("private", reason)) => (Kind::Private, reason),
                     Some(("slow", reason)) => (Kind::Slow, reason),
+                    Some(("alone", reason)) => (Kind::Alone, reason),
                     Some(("skip", reason)) => (Kind::Skip, reason),
                     _ => {
-                        bail!("line {number}: expected exclude, private, slow or skip, a colon and a reason")
+                        bail!("line {number}: expected exclude, private, slow, alone or skip, a colon and a reason")
                     }
                 });
             }
@@ -57,8 +59,8 @@ impl Exceptions {
         Ok(Self(rules))
     }
 
-    /// Why a run that leaves out these kinds leaves out this case.
-    pub fn reason_to_leave_out(&self, kinds: &[Kind], case: &str) -> Option<&str> {
+    /// The reason that lists this case under one of these kinds.
+    pub fn reason_of(&self, kinds: &[Kind], case: &str) -> Option<&str> {
         self.reason(case, |rule| kinds.contains(&rule.kind))
     }
 
@@ -88,10 +90,10 @@ mod tests {
     }
 
     #[test]
-    fn only_the_given_kinds_are_left_out() {
+    fn only_the_given_kinds_apply() {
         let exceptions = Exceptions::parse(TEXT).unwrap();
-        assert_eq!(exceptions.reason_to_leave_out(&[Kind::Slow], "srd/perf.x/0"), Some("Minutes."));
-        assert_eq!(exceptions.reason_to_leave_out(&[Kind::Exclude], "srd/perf.x/0"), None);
+        assert_eq!(exceptions.reason_of(&[Kind::Slow], "srd/perf.x/0"), Some("Minutes."));
+        assert_eq!(exceptions.reason_of(&[Kind::Exclude], "srd/perf.x/0"), None);
     }
 
     #[test]

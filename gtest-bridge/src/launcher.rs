@@ -42,13 +42,16 @@ pub struct Launcher {
 impl Launcher {
     /// Hands `use_it` a gtest command. On the software device, it has a fresh fabric to itself.
     pub fn with_command<T>(&self, use_it: impl FnOnce(Command) -> Result<T>) -> Result<T> {
-        let scratch = tempfile::tempdir()?;
         let mut command = Command::new(&self.gtest);
-        command.args(["--gtest_color=no", "-s", &self.seed.to_string()]).current_dir(&scratch);
+        command.args(["--gtest_color=no", "-s", &self.seed.to_string()]);
         // A crash must end the process, not wait for a debugger.
         command.env("UCX_HANDLE_ERRORS", "bt").env_remove("LD_PRELOAD");
         if self.srd == Srd::Plugin {
             command.env("LD_PRELOAD", self.library(PLUGIN)?);
+        }
+        // Upstream's switch for EFA: few enough queue pairs for a NIC, and no sleeping workers.
+        if self.srd == Srd::BuiltIn || self.profile.is_none() {
+            command.env("CLOUD_TYPE", "aws");
         }
         let Some(profile) = self.profile else { return use_it(command) };
 

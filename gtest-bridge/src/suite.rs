@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use efa_fabric::Profile;
+use rayon::prelude::*;
 
 use crate::batch;
 use crate::exceptions::{Exceptions, Kind};
@@ -42,24 +43,22 @@ impl Suite<'_> {
         println!("Running {total} cases with {} on {device}, seed {}.", launcher.srd.title(), launcher.seed);
 
         let start = Instant::now();
-        let batches = Mutex::new(batches.into_iter());
-        let next_batch = || batches.lock().expect("no panic under the lock").next();
         let finished = Mutex::new(Vec::new());
-        let work = || -> Result<()> {
-            while let Some(batch) = next_batch() {
-                let outcomes = self.run_batch(&batch)?;
-                let mut finished = finished.lock().expect("no panic under the lock");
-                let (done, seconds) = (finished.len() + outcomes.len(), start.elapsed().as_secs());
-                let (suite, tally) = (suite_of(&batch.cases[0]), Tally::of(&outcomes));
-                println!("[{done:>4}/{total} {seconds:>4} s] {suite}{}: {tally}", batch.suffix);
-                finished.extend(outcomes);
-            }
+        let run_and_report = |batch: &Batch| -> Result<()> {
+            let outcomes = self.run_batch(batch)?;
+            let mut finished = finished.lock().expect("no panic under the lock");
+            let (done, seconds) = (finished.len() + outcomes.len(), start.elapsed().as_secs());
+            let (suite, tally) = (suite_of(&batch.cases[0]), Tally::of(&outcomes));
+            println!("[{done:>4}/{total} {seconds:>4} s] {suite}{}: {tally}", batch.suffix);
+            finished.extend(outcomes);
             Ok(())
         };
-        std::thread::scope(|scope| {
-            let workers: Vec<_> = (0..self.jobs).map(|_| scope.spawn(work)).collect();
-            workers.into_iter().try_for_each(|worker| worker.join().expect("a worker does not panic"))
-        })?;
+        let needs_all_cores = |case: &String| self.exceptions.reason_of(&[Kind::Alone], case).is_some();
+        let (alone, together): (Vec<_>, Vec<_>) =
+            batches.iter().partition(|batch| batch.cases.iter().any(needs_all_cores));
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(self.jobs).build()?;
+        threads.install(|| together.into_iter().par_bridge().try_for_each(run_and_report))?;
+        alone.into_iter().try_for_each(run_and_report)?;
 
         let mut outcomes = finished.into_inner()?;
         outcomes.extend(left_out);
@@ -84,7 +83,7 @@ impl Suite<'_> {
 
         let (mut cases, mut left_out) = (Vec::new(), Vec::new());
         for case in listed {
-            match self.exceptions.reason_to_leave_out(&unwanted, &case) {
+            match self.exceptions.reason_of(&unwanted, &case) {
                 Some(reason) => left_out.push(Outcome::without_run(&case, Verdict::Excluded(reason.into()))),
                 None => cases.push(case),
             }
