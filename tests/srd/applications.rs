@@ -1,0 +1,148 @@
+//! UCP between two processes: every protocol, size and pair of devices.
+
+use crate::harness::*;
+use ucx_client::ucp::Ep;
+
+const LARGEST: usize = (1 << 20) + 3;
+const SIZES: [usize; 16] =
+    [0, 1, 8, 24, 25, 72, 73, 1000, 4096, 8192, 8900, 9000, 20_000, 65_536, 300_000, LARGEST];
+
+/// The bytes that this side and the other send at a size.
+fn payloads(len: usize) -> (Buffer, Vec<u8>) {
+    let key = |host: usize| (2 * len + host) as u64;
+    (patterned(key(this_host()), len), pattern(key(1 - this_host()), len))
+}
+
+/// Both sides send every size before either receives.
+fn exchange(
+    send: impl Fn(&Buffer) -> ucp::Request,
+    receive: impl Fn(&Buffer) -> ucp::Request,
+    sizes: &[usize],
+) {
+    let sends: Vec<_> = sizes.iter().map(|&len| send(&payloads(len).0)).collect();
+    for &len in sizes {
+        let sink = Buffer::new(len);
+        complete(receive(&sink));
+        expect_bytes(&sink.to_vec(), &payloads(len).1);
+    }
+    sends.into_iter().for_each(complete);
+}
+
+fn active_messages(app: &App, link: &Link, ep: &Ep) {
+    let arrived = Rc::new(RefCell::new(Vec::new()));
+    let sink = arrived.clone();
+    let handler = move |message: ucp::Message<'_>| {
+        assert_eq!(message.header, b"header");
+        let buffer = message.data().map_or_else(|| Buffer::new(message.len), Buffer::from_bytes);
+        let fetch = message.data().is_none().then(|| message.fetch(buffer.all()));
+        sink.borrow_mut().push((buffer, fetch));
+    };
+    app.on_am(0, handler).unwrap();
+    link.meet();
+    let sends = SIZES.map(|len| ep.am_send(0, b"header", payloads(len).0.all(), 0));
+    until("every message arrives", || arrived.borrow().len() == SIZES.len());
+    for ((buffer, fetch), len) in arrived.take().into_iter().zip(SIZES) {
+        fetch.into_iter().for_each(complete);
+        expect_bytes(&buffer.to_vec(), &payloads(len).1);
+    }
+    sends.into_iter().for_each(complete);
+}
+
+fn one_sided(app: &App, link: &Link, ep: &Ep) {
+    let window = app.map(&Buffer::new(LARGEST + 1));
+    let (address, rkey) = swap_keys(link, ep, &window);
+    for len in SIZES {
+        let ((ours, theirs), sink) = (payloads(len), Buffer::new(len));
+        complete(ep.put(ours.all(), address + 1, &rkey));
+        complete(if len % 2 == 0 { ep.flush() } else { app.flush() });
+        complete(ep.get(sink.all(), address + 1, &rkey));
+        expect_bytes(&sink.to_vec(), &ours.to_vec());
+        link.meet();
+        expect_bytes(&window.buffer().read(1..1 + len), &theirs);
+        link.meet();
+    }
+}
+
+fn everything(link: &Link) {
+    for mode in [ErrorMode::None, ErrorMode::Peer] {
+        let app = &App::new();
+        let ep = app.pair(link, mode);
+        let receive = |sink: &Buffer| app.tag_recv(sink.all(), 1, !0);
+        exchange(|data| ep.tag_send(data.all(), 1), receive, &SIZES);
+        exchange(|data| ep.tag_send_sync(data.all(), 1), receive, &SIZES);
+        exchange(|data| ep.stream_send(data.all()), |sink| ep.stream_recv(sink.all()), &SIZES[1..]);
+        active_messages(app, link, &ep);
+        one_sided(app, link, &ep);
+        part(link, ep);
+    }
+}
+
+#[test]
+fn every_protocol_moves_every_byte() {
+    Setup::hosts(2).on_every_path(|| both_sides(Process::on(1), everything));
+}
+
+#[test]
+fn every_rendezvous_scheme_moves_every_byte() {
+    for scheme in ["get_zcopy", "put_zcopy", "am"] {
+        let setup = Setup::hosts(2).set("UCX_RNDV_SCHEME", scheme).set("UCX_RNDV_THRESH", "1000");
+        setup.run(|| both_sides(Process::on(1), everything));
+    }
+}
+
+#[test]
+fn the_verbs_path_and_wide_entries_talk_to_the_direct_path() {
+    Setup::hosts(2).run(|| both_sides(Process::on(1).set("UCX_SRD_DIRECT", "n"), everything));
+    Setup::hosts(2).wide().run(|| both_sides(Process::on(1).set("UCX_SRD_INLINE_SIZE", "32"), everything));
+}
+
+#[test]
+fn every_pair_of_profiles_moves_every_byte() {
+    let profiles =
+        [Profile::V1, Profile::V1_READ, Profile::SEND_ONLY, Profile::READ_ONLY, Profile::V2, Profile::V3];
+    for (index, first) in profiles.into_iter().enumerate() {
+        for second in profiles.into_iter().skip(index) {
+            println!("{first:x?} and {second:x?}");
+            let setup = Setup::hosts(2)
+                .wide()
+                .fabric(|config| config.hosts = Config::with_profiles([first, second]).hosts);
+            setup.run(|| {
+                both_sides(Process::on(1), |link| {
+                    let app = App::new();
+                    let Ok(ep) = app.connect(&link.swap(app.address().unwrap()), ErrorMode::None) else {
+                        // Only unlike devices may refuse each other, and then both do, with a reason.
+                        assert_ne!(fabric().config().hosts[0], fabric().config().hosts[1]);
+                        expect_log(&["srd", "RDMA"]);
+                        return assert!(!link.swap(false));
+                    };
+                    assert!(link.swap(true));
+                    exchange(
+                        |data| ep.tag_send(data.all(), 1),
+                        |sink| app.tag_recv(sink.all(), 1, !0),
+                        &SIZES,
+                    );
+                    one_sided(&app, link, &ep);
+                    part(link, ep);
+                });
+            });
+        }
+    }
+}
+
+#[test]
+fn many_small_messages_keep_their_order() {
+    Setup::hosts(2).on_both_paths(|| {
+        both_sides(Process::on(1), |link| {
+            let app = App::new();
+            let ep = app.pair(link, ErrorMode::None);
+            let count = scaled(50_000);
+            let ((ours, theirs), sink) = (payloads(8 * count), Buffer::new(8 * count));
+            let pieces = || (0..count).map(|index| 8 * index..8 * index + 8);
+            let sends: Vec<_> = pieces().map(|range| ep.tag_send(ours.span(range), 1)).collect();
+            pieces().for_each(|range| complete(app.tag_recv(sink.span(range), 1, !0)));
+            sends.into_iter().for_each(complete);
+            expect_bytes(&sink.to_vec(), &theirs);
+            part(link, ep);
+        });
+    });
+}

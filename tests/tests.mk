@@ -1,0 +1,5 @@
+.PHONY: memcheck
+
+# The integration tests with every child under valgrind. FILTER selects tests by name.
+memcheck: all
+	SRD_TEST_VALGRIND=1 cargo test --release --test srd -- $(FILTER)
