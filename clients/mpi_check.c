@@ -20,7 +20,7 @@ static const int sizes[] = {0,    1,    8,    23,   24,   25,    32,    33,     
 static int rank, ranks, left, right;
 static uint8_t *out, *in, *exposed;
 static MPI_Win window;
-static const char *running;
+static char running[80];
 static uint32_t round_number;
 
 static void fail(const char *what, long position, long got, long expected)
@@ -128,7 +128,9 @@ static void many_to_one(int size)
     for (int i = 0; i < count * (ranks - 1); i++) {
         MPI_Status status;
 
-        MPI_Recv(in, size, MPI_BYTE, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &status);
+        /* A receive from any source can hang in MPICH 5.0.2, over TCP as well. */
+        MPI_Probe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &status);
+        MPI_Recv(in, size, MPI_BYTE, status.MPI_SOURCE, MPI_ANY_TAG, WORLD, &status);
         expect_value("tag from rank", status.MPI_SOURCE, status.MPI_TAG, next[status.MPI_SOURCE]++);
         expect_only(in, size, status.MPI_SOURCE * BURST + status.MPI_TAG);
     }
@@ -250,7 +252,7 @@ static void fetch_and_add(void)
     int *drawn = calloc(total, sizeof(*drawn));
     uint64_t one = 1, ticket;
 
-    running = "fetch and add";
+    strcpy(running, "fetch and add");
     memset(exposed, 0, sizeof(ticket));
     MPI_Barrier(WORLD);
     MPI_Win_lock_all(0, window);
@@ -271,11 +273,9 @@ static void fetch_and_add(void)
 static void at_every_size(const char *name, void (*check)(int size))
 {
     double start = MPI_Wtime();
-    char label[80];
 
-    running = label;
     for (size_t i = 0; i < sizeof(sizes) / sizeof(*sizes); i++) {
-        snprintf(label, sizeof(label), "%s of %d bytes", name, sizes[i]);
+        snprintf(running, sizeof(running), "%s of %d bytes", name, sizes[i]);
         round_number++;
         memset(in, UNTOUCHED, sizes[i] + GUARD);
         check(sizes[i]);

@@ -10,14 +10,7 @@
 #include <ucs/datastruct/string_buffer.h>
 #include <ucs/vfs/base/vfs_obj.h>
 
-struct walk {
-    void *libucs;
-    const char *counter;
-    const char *directory;
-    long *total;
-};
-
-#define UCS(walk, function) ((__typeof__(function) *)dlsym((walk)->libucs, #function))
+#define UCS(function) ((__typeof__(function) *)dlsym(libucs, #function))
 
 static int find_libucs(struct dl_phdr_info *library, size_t size, void *found)
 {
@@ -31,37 +24,56 @@ static int find_libucs(struct dl_phdr_info *library, size_t size, void *found)
     return 1;
 }
 
-static void visit(const char *name, void *argument)
+static void note_name(const char *name, void *names)
 {
-    const struct walk *parent = argument;
-    struct walk child = *parent;
-    char path[512];
+    fprintf(names, "%s\n", name);
+}
 
-    snprintf(path, sizeof(path), "%s/%s", parent->directory, name);
-    if (strcmp(basename(parent->directory), "srd") == 0 && strcmp(name, parent->counter) == 0) {
-        ucs_string_buffer_t text;
+static long read_number(void *libucs, const char *path)
+{
+    ucs_string_buffer_t text;
+    long number = 0;
 
-        UCS(parent, ucs_string_buffer_init)(&text);
-        if (UCS(parent, ucs_vfs_path_read_file)(path, &text) == UCS_OK) {
-            *parent->total += atol(UCS(parent, ucs_string_buffer_cstr)(&text));
-        }
-        UCS(parent, ucs_string_buffer_cleanup)(&text);
-        return;
+    UCS(ucs_string_buffer_init)(&text);
+    if (UCS(ucs_vfs_path_read_file)(path, &text) == UCS_OK) {
+        number = atol(UCS(ucs_string_buffer_cstr)(&text));
     }
-    child.directory = path;
-    UCS(parent, ucs_vfs_path_list_dir)(path, visit, &child);
+    UCS(ucs_string_buffer_cleanup)(&text);
+    return number;
+}
+
+static long sum_below(void *libucs, const char *directory, const char *counter)
+{
+    char path[512], *names, *rest;
+    size_t length;
+    long total = 0;
+    FILE *list = open_memstream(&names, &length);
+
+    /* The VFS is locked while it lists, so the names are visited afterwards. */
+    UCS(ucs_vfs_path_list_dir)(directory, note_name, list);
+    fclose(list);
+    for (char *name = strtok_r(names, "\n", &rest); name != NULL; name = strtok_r(NULL, "\n", &rest)) {
+        snprintf(path, sizeof(path), "%s/%s", directory, name);
+        if (strcmp(basename(directory), "srd") != 0) {
+            total += sum_below(libucs, path, counter);
+        } else if (strcmp(name, counter) == 0) {
+            total += read_number(libucs, path);
+        }
+    }
+    free(names);
+    return total;
 }
 
 long srd_counter(const char *name)
 {
-    const char *libucs = NULL;
+    const char *file = NULL;
     long total = 0;
 
-    if (dl_iterate_phdr(find_libucs, &libucs)) {
-        struct walk root = {dlopen(libucs, RTLD_LAZY | RTLD_NOLOAD), name, "/uct", &total};
+    if (dl_iterate_phdr(find_libucs, &file)) {
+        void *libucs = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
 
-        visit("worker", &root);
-        dlclose(root.libucs);
+        total = sum_below(libucs, "/uct/worker", name);
+        dlclose(libucs);
     }
     return total;
 }

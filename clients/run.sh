@@ -7,7 +7,7 @@ source "$(dirname "$0")/../scripts/common.sh"
 RANKS=4
 make_scratch
 loopback=$(c_library scripts/loopback.c)
-probe=$(c_library clients/probe.c -I "$(configured SRD_UCX_PREFIX)/include" -ldl)
+probe=$(c_library clients/probe.c -isystem "$(configured SRD_UCX_PREFIX)/include" -ldl)
 
 # Runs a job, and fails unless each of its processes sent through this plugin.
 job() {
@@ -46,7 +46,7 @@ mpi() {
 
 openmpi() {
   mpi openmpi --allow-run-as-root --oversubscribe --bind-to none --host localhost:$RANKS \
-    --prtemca prte_if_include lo --mca btl self --mca coll ^sm,han --mca mpi_yield_when_idle 1
+    --mca btl self --mca coll ^sm,han --mca mpi_yield_when_idle 1
 }
 
 mpich() {

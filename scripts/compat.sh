@@ -52,7 +52,7 @@ local_host() {
   local route=() program=$helpers/local_host
   use "$1" 65.0
   mkdir -p "$helpers"
-  cc -O2 -Wall -Wextra -Werror -I "$(configured SRD_UCX_PREFIX)/include" -o "$program" \
+  cc -O2 -Wall -Wextra -Werror -isystem "$(configured SRD_UCX_PREFIX)/include" -o "$program" \
     scripts/local-host.c clients/probe.c -ldl
   [[ $2 == LD_PRELOAD ]] || route=(--builtin -- env "UCX_PLUGIN_PATH=$built")
   # Two copies of UCX in one process would take all memory.

@@ -7,7 +7,7 @@ pub mod session;
 pub mod stage;
 mod timing;
 
-use std::process::ExitCode;
+use std::{env, process::ExitCode};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
@@ -65,7 +65,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
 
     let mut tally = Tally::default();
     for &stage in Stage::value_variants() {
-        if stage == Stage::TimePlugin && (options.no_timing || tally.failed > 0) {
+        if stage == Stage::TimePlugin && options.no_timing {
             break;
         }
         if stage == Stage::TimePlugin {
@@ -91,6 +91,10 @@ fn run_stage(options: &Options, stage: Stage, meeting: &mut Meeting) -> Result<F
         options.ucx.pass_to(&mut command);
         stage.configure(side, &mut command);
         launch::load_into(&mut command, stage.srd(), None)?;
+        if env::var_os("UCX_LOG_LEVEL").is_none() {
+            // The cause of a lost peer is logged at this level.
+            command.env("UCX_LOG_LEVEL", "diag");
+        }
         if let (Meeting::OneHost, 1, Ok(fabric)) = (&meeting, side, Fabric::current()) {
             command.envs(fabric.env((options.sim.host + 1) % fabric.config().hosts.len()));
         }
@@ -120,7 +124,7 @@ struct Tally {
 }
 
 impl Tally {
-    /// Prints and counts a stage. Gives false if later ones would fail in the same way.
+    /// Prints and counts a stage. Gives false if it failed, which ends the test.
     fn show(&mut self, stage: Stage, Finished { answer, log }: Finished<Answer>) -> bool {
         let title = if stage.is_timing() {
             format!("  {:<13}", stage.title())
@@ -164,9 +168,10 @@ impl Tally {
                 println!("{title} FAILED: {error}");
             }
         }
-        for line in log {
+        let went_well = failure(&answer).is_none();
+        for line in log.iter().filter(|line| !went_well || !line.contains(" UCX  DIAG ")) {
             println!("    | {line}");
         }
-        answer.is_ok()
+        went_well
     }
 }
