@@ -15,6 +15,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 /// Tells the answer from UCX's log, which shares standard output.
 const MARK: &str = "ucx-srd answer: ";
+/// How the error begins for an agent that gave no answer.
+pub const CRASHED: &str = "the process ended with";
 /// Ends an agent that hangs inside a call.
 const LIFETIME_SECONDS: u32 = 600;
 
@@ -50,8 +52,7 @@ impl Agent {
         self.output.rewind()?;
         self.output.read_to_end(&mut bytes)?;
 
-        let mut finished =
-            Finished { answer: Err(format!("the process ended with {status}")), log: Vec::new() };
+        let mut finished = Finished { answer: Err(format!("{CRASHED} {status}")), log: Vec::new() };
         for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.is_empty()) {
             match line.strip_prefix(MARK) {
                 Some(answer) => finished.answer = serde_json::from_str(answer)?,
@@ -59,7 +60,7 @@ impl Agent {
             }
         }
         if !status.success() {
-            finished.answer = Err(format!("the process ended with {status}"));
+            finished.answer = Err(format!("{CRASHED} {status}"));
         }
         Ok(finished)
     }

@@ -65,7 +65,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
 
     let mut tally = Tally::default();
     for &stage in Stage::value_variants() {
-        if stage == Stage::TimePlugin && options.no_timing {
+        if stage == Stage::TimePlugin && (options.no_timing || tally.failed > 0) {
             break;
         }
         if stage == Stage::TimePlugin {
@@ -124,7 +124,7 @@ struct Tally {
 }
 
 impl Tally {
-    /// Prints and counts a stage. Gives false if it failed, which ends the test.
+    /// Prints and counts a stage. Gives false if it could not even begin, as later ones would not either.
     fn show(&mut self, stage: Stage, Finished { answer, log }: Finished<Answer>) -> bool {
         let title = if stage.is_timing() {
             format!("  {:<13}", stage.title())
@@ -172,6 +172,6 @@ impl Tally {
         for line in log.iter().filter(|line| !went_well || !line.contains(" UCX  DIAG ")) {
             println!("    | {line}");
         }
-        went_well
+        answer.err().is_none_or(|error| error.starts_with(agent::CRASHED) || error == OTHER_SIDE_STOPPED)
     }
 }

@@ -1,0 +1,110 @@
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{Installation, assert_has, expect, text};
+
+fn report(command: &mut Command, code: i32) -> Value {
+    let report: Value = serde_json::from_str(&expect(command.arg("--json"), code)).unwrap();
+    assert_eq!(report["works"], code == 0);
+    report
+}
+
+/// The cause and the fix of each problem of a severity.
+fn problems(report: &Value, severity: &str) -> String {
+    let found =
+        report["problems"].as_array().unwrap().iter().filter(|problem| problem["severity"] == severity);
+    found.map(|problem| format!("{} {}\n", problem["cause"], problem["fix"])).collect()
+}
+
+#[test]
+fn a_healthy_machine_is_described() {
+    let here = Installation::new();
+    let found = report(&mut here.with_ucx("doctor --sim --nics 2"), 0);
+    assert_eq!(found["problems"], json!([]));
+    assert_eq!(found["software_device"], true);
+    assert_eq!(found["plugin"], text(&here.path("lib/libuct_srd.so")));
+    assert_eq!(
+        (&found["srd_under_run"], &found["srd_in_this_environment"]),
+        (&json!("plugin"), &json!("builtin"))
+    );
+    assert!(found["ucx"]["version"].as_str().unwrap().starts_with("1."));
+    assert!(found["rdma_core"]["version"].as_str().unwrap().parse::<f64>().unwrap() >= 63.0);
+    assert_eq!(found["nics"][1]["name"], "efa_1");
+    assert_eq!(found["nics"][1]["pci_address"], efa_fabric::topology::nic_address(1));
+
+    let printed = expect(here.with_ucx("doctor --sim").env("UCX_PLUGIN_PATH", here.path("lib")), 0);
+    assert_has(&printed, "direct data path, 32 B inline of at most 80");
+    assert_has(&printed, "locked memory");
+    assert_has(&printed, "srd works");
+    here.assert_nothing_is_left();
+}
+
+#[test]
+fn capabilities_follow_the_device() {
+    let here = Installation::new();
+    for (profile, generation, data_path, most_inline, rdma) in [
+        ("v1", 1, "verbs", 32, [false, false]),
+        ("read-only", 3, "direct", 32, [true, false]),
+        ("v2", 2, "direct", 32, [true, true]),
+        ("v4", 4, "direct", 80, [true, true]),
+    ] {
+        let nic =
+            report(&mut here.with_ucx(&format!("doctor --sim --profile {profile}")), 0)["nics"][0].take();
+        let offers = |name| nic["interface"]["capabilities"].as_array().unwrap().contains(&json!(name));
+        assert_eq!(nic["generation"], generation);
+        assert_eq!(nic["interface"]["data_path"], data_path);
+        assert_eq!(nic["interface"]["max_inline_size"], most_inline);
+        assert_eq!(["read", "write"].map(offers), rdma, "{profile}");
+    }
+}
+
+#[test]
+fn the_users_settings_are_in_effect() {
+    let here = Installation::new();
+    let settings = [("UCX_SRD_DIRECT", "n"), ("UCX_SRD_INLINE_SIZE", "64")];
+    let found = report(here.with_ucx("run --sim bin/ucx-srd doctor").envs(settings), 0);
+    assert_eq!(found["srd_in_this_environment"], "plugin");
+    assert_eq!(found["nics"][0]["interface"]["data_path"], "verbs");
+    assert_eq!(found["nics"][0]["interface"]["inline_size"], 64);
+    assert_eq!(found["settings"]["UCX_SRD_DIRECT"], "n");
+}
+
+#[test]
+fn each_problem_comes_with_its_fix() {
+    let here = Installation::new();
+    let errors = |options: &str, settings: &[(&str, &str)]| {
+        let found =
+            report(here.with_ucx(&format!("doctor --sim {options}")).envs(settings.iter().copied()), 1);
+        problems(&found, "error") + &found["log"].to_string()
+    };
+    assert_has(&errors("--nics 0", &[]), "no EFA");
+    assert_has(&errors("", &[("UCX_TLS", "SRD,sm")]), "add srd to the list");
+    assert_has(&errors("", &[("UCX_TLS", "^ib")]), "leaves srd out");
+    assert_has(&errors("", &[("UCX_NET_DEVICES", "efa_7:1")]), "UCX_NET_DEVICES must name");
+    let too_wide = errors("", &[("UCX_SRD_INLINE_SIZE", "81")]);
+    assert_has(&too_wide, "efa_0 does not open");
+    assert_has(&too_wide, "80");
+
+    fs::write(here.path("libucp.so.0"), "not a library").unwrap();
+    assert_has(&errors("--ucx .", &[]), "install UCX 1.18 or later");
+    assert_has(&expect(&mut here.command("doctor --ucx tmp"), 2), "holds a libucp");
+
+    let crowded = report(&mut here.with_ucx("doctor --sim --nics 32"), 0);
+    assert_has(&problems(&crowded, "warning"), "only 16 of the 32 NICs");
+}
+
+#[test]
+fn an_efa_without_its_driver_and_a_low_locked_memory_limit_are_found() {
+    let here = Installation::new();
+    let device = here.path("sys/bus/pci/devices/0000:10:00.0");
+    fs::create_dir_all(&device).unwrap();
+    fs::write(device.join("vendor"), "0x1d0f\n").unwrap();
+    fs::write(device.join("device"), "0xefa1\n").unwrap();
+    let mut command = here.with_ucx("run --builtin sh -c");
+    command.args([r#"ulimit -l 64 && bin/ucx-srd doctor "$@""#, "sh"]).env("SYSFS_PATH", here.path("sys"));
+    let found = report(&mut command, 1);
+    assert_eq!(found["locked_memory_limit"], 64 << 10);
+    assert_has(&problems(&found, "error"), "modprobe efa");
+    assert_has(&problems(&found, "warning"), "ulimit -l unlimited");
+}
