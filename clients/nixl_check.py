@@ -131,7 +131,8 @@ def main() -> int:
         spawn.Process(target=play, args=(name, pipe, arguments.progress_thread, arguments.probe))
         for name, pipe in zip(NAMES, pipes, strict=True)
     ]
-    for agent, pipe in zip(agents, pipes, strict=True):
+    for host, (agent, pipe) in enumerate(zip(agents, pipes, strict=True)):
+        os.environ["EFA_SIM_HOST"] = str(host)
         agent.start()
         pipe.close()
     for agent in agents:

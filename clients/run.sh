@@ -58,7 +58,7 @@ nixl() {
   local python wheel payload
   python=$(scripts/package.sh python)
   wheel=$(scripts/package.sh nixl)
-  LD_LIBRARY_PATH=$(scripts/package.sh rdma-core 65.0) PYTHONPATH=$wheel \
+  LD_LIBRARY_PATH=$(scripts/package.sh rdma-core 65.0) PYTHONPATH=$wheel NIXL_LOG_LEVEL=WARN \
     job "$python/bin/python" -B clients/nixl_check.py "$probe" "$@"
   payload=$(reported "payload bytes")
   (($(device read_bytes) + $(device write_bytes) >= payload && $(device send_bytes) < payload / 100)) ||
@@ -73,6 +73,7 @@ for client; do
     nixl)
       check "NIXL" nixl
       check "NIXL with its progress thread" nixl --progress-thread
+      NIXL_UCX_SGL_ENABLE=1 NIXL_UCX_DEEPBIND=1 check "NIXL with scatter-gather lists and deep binding" nixl
       ;;
     *) die "Unknown client '$client'; choose among openmpi, mpich and nixl." ;;
   esac

@@ -19,15 +19,22 @@ use() {
 }
 
 # Every operation on every data path, and the path that these releases call for.
+# An rdma-core from before the device cannot work, which the doctor must say.
 # Usage: selftest UCX RDMA_CORE PROFILE
 selftest() {
   local release direct=direct inline=80
   use "$1" "$2"
+  release=$(realpath "$rdma_core/libefa.so.1" | awk -F. '{ print $(NF - 1) }')
+  if ((release < 53)) && [[ $3 == v4 ]]; then
+    ! ucx-srd doctor --sim --profile "$3" --ucx "$ucx" >"$scratch/report" || die "It passed an unknown device."
+    grep 'install rdma-core 53 or later' "$scratch/report"
+    return
+  fi
+
   ucx-srd selftest --sim --profile "$3" --seed 1 --ucx "$ucx" --no-timing | tee "$scratch/report"
   grep -qF "$(realpath "$ucx")/libucp" "$scratch/report" || die "Another UCX was loaded."
   grep -qF "$(realpath "$rdma_core")/libefa" "$scratch/report" || die "Another rdma-core was loaded."
 
-  release=$(realpath "$rdma_core/libefa.so.1" | awk -F. '{ print $(NF - 1) }')
   if ((release < 59)) || [[ $3 == v1* ]]; then direct=verbs; fi
   if ((release < 63)) || [[ $3 != v[34]* ]]; then inline=32; fi
   grep -q " $direct data path, .* at most $inline\b" "$scratch/report" ||
@@ -67,9 +74,11 @@ row() {
 if [[ ${1:-} == --corners ]]; then
   row selftest 1.18.1 $oldest v1
   row selftest 1.18.1 65.0 v4
+  row selftest 1.22.0 $oldest v3
   row selftest 1.22.0 $oldest v4
   row selftest 1.20.1 59.0 v3
   row selftest nixl 65.0 v3
+  row selftest nixl $oldest v3
   row perftest 1.18.1 $oldest v2
   check "RTLD_LOCAL: UCX 1.18.1 by LD_PRELOAD" local_host 1.18.1 LD_PRELOAD
   check "RTLD_LOCAL: UCX nixl by UCX_PLUGIN_PATH" local_host nixl UCX_PLUGIN_PATH
@@ -79,11 +88,11 @@ fi
 
 for host in 1.18.1 1.19.1 1.20.1 wheel-1.21.0 1.22.0 nixl; do
   for library in $oldest 57.0 59.0 60.0 63.1 65.0; do
-    for profile in v1-read v2 v4; do
+    for profile in v1-read v2 v3 v4; do
       row selftest $host "$library" $profile
     done
   done
-  for profile in v1 v3 send-only read-only v3,v1; do
+  for profile in v1 send-only read-only v3,v1; do
     row selftest $host 65.0 $profile
   done
   if [[ $host != nixl ]]; then

@@ -34,7 +34,7 @@ measure() {
     wqes="$(counter "$scratch/counters" wqes) WQEs, $(counter "$scratch/counters" inline_wqes) inline"
   fi
   awk -F, -v label="$label" -v column="$column" -v format="  %-24s $format   %s\n" -v wqes="$wqes" \
-    '/^[0-9]+,/ { printf format, label, $column, wqes; found = 1 } END { exit !found }' "$scratch/result" ||
+    '/^ *[0-9]+,/ { printf format, label, $column, wqes; found = 1 } END { exit !found }' "$scratch/result" ||
     die "ucx_perftest gave no result: $(<"$scratch/result")"
 }
 

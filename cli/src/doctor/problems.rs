@@ -8,6 +8,7 @@ use super::{
     probe::{Findings, Selected},
 };
 use crate::{
+    agent,
     launch::Srd,
     run::defaults::{DomainLimit, SettingFiles, UNUSED_NICS_FIX, unused_nics},
 };
@@ -15,6 +16,8 @@ use crate::{
 /// The first releases of rdma-core with direct rings, and with wide entries.
 const DIRECT_RINGS: u32 = 59;
 const WIDE_ENTRIES: u32 = 63;
+/// The first release that lists each generation's PCI id.
+const FIRST_TO_KNOW: [u32; 5] = [24, 31, 43, 53, 64];
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,6 +59,10 @@ pub fn find(report: &Report, findings: Result<&Findings, &str>) -> Vec<Problem> 
     }
     match findings {
         Ok(findings) => problems.extend(in_software(report, findings)),
+        Err(cause) if cause.starts_with(agent::CRASHED) => problems.push(error(
+            format!("UCX or the plugin crashed: {cause}"),
+            "report this as a bug, with this output",
+        )),
         Err(cause) => problems.push(error(
             cause,
             "install UCX 1.18 or later, and name it by --ucx, LD_LIBRARY_PATH or its ucx_info on PATH",
@@ -84,12 +91,21 @@ fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
         return vec![error("the plugin did not displace the built-in srd", "set UCX_MODULES=^efa")];
     }
 
+    let release: Option<u32> = rdma_core.version.split('.').next().and_then(|release| release.parse().ok());
     let mut problems = Vec::new();
-    for (_, name) in nics.iter().filter(|(nic, _)| nic.interface.is_none()) {
+    for (nic, name) in nics.iter().filter(|(nic, _)| nic.interface.is_none()) {
+        let first_release = FIRST_TO_KNOW.get(nic.generation as usize - 1);
+        let too_new = release.zip(first_release).is_none_or(|(release, &first)| release < first);
         problems.push(match findings.interfaces.get(*name) {
             Some(Err(cause)) => error(
                 format!("{name} does not open: {cause}"),
                 "correct the setting or raise the limit that the log below names",
+            ),
+            _ if too_new => error(
+                format!("rdma-core {} does not know the device {} of {name}", rdma_core.version, nic.pci_id),
+                &first_release.map_or("install the newest rdma-core".into(), |first| {
+                    format!("install rdma-core {first} or later")
+                }),
             ),
             _ => error(
                 format!("rdma-core cannot use {name}"),
@@ -106,7 +122,6 @@ fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
         ));
     }
 
-    let release = rdma_core.version.split('.').next().and_then(|release| release.parse().ok());
     let lacks = match release.filter(|_| nics.iter().any(|(nic, _)| nic.generation > 1)) {
         Some(..DIRECT_RINGS) => Some("direct rings, so the slower verbs data path is in use"),
         Some(..WIDE_ENTRIES) => Some("wide entries, so at most 32 bytes go inline"),
