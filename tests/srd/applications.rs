@@ -96,35 +96,45 @@ fn the_verbs_path_and_wide_entries_talk_to_the_direct_path() {
     Setup::hosts(2).wide().run(|| both_sides(Process::on(1).set("UCX_SRD_INLINE_SIZE", "32"), everything));
 }
 
+fn tag_and_one_sided(link: &Link) {
+    let app = App::new();
+    let ep = app.pair(link, ErrorMode::None);
+    exchange(|data| ep.tag_send(data.all(), 1), |sink| app.tag_recv(sink.all(), 1, !0), &SIZES);
+    one_sided(&app, link, &ep);
+    part(link, ep);
+}
+
+/// The setting without which two devices refuse each other, if there is one.
+fn required_setting(first: Profile, second: Profile) -> Option<&'static str> {
+    match (first.read && second.read, first.sub_cqs == second.sub_cqs, first.write == second.write) {
+        (false, ..) | (true, true, true) => None,
+        (true, false, _) => Some("UCX_SRD_RDMA_READ"),
+        (true, true, false) => Some("UCX_SRD_RDMA_WRITE"),
+    }
+}
+
+fn refuse_each_other(link: &Link) {
+    let (app, hosts) = (App::new(), &fabric().config().hosts);
+    let error = app.connect(&link.swap(app.address().unwrap()), ErrorMode::None).err().unwrap();
+    assert_eq!(error.status(), Some(Status::UNREACHABLE));
+    expect_log(&[&format!("{}=n", required_setting(hosts[0].profile, hosts[1].profile).unwrap())]);
+    link.meet();
+}
+
 #[test]
-fn every_pair_of_profiles_moves_every_byte() {
+fn every_pair_of_profiles_works_or_names_the_setting_that_makes_it_work() {
     let profiles =
         [Profile::V1, Profile::V1_READ, Profile::SEND_ONLY, Profile::READ_ONLY, Profile::V2, Profile::V3];
     for (index, first) in profiles.into_iter().enumerate() {
         for second in profiles.into_iter().skip(index) {
             println!("{first:x?} and {second:x?}");
-            let setup = Setup::hosts(2)
-                .wide()
-                .fabric(|config| config.hosts = Config::with_profiles([first, second]).hosts);
-            setup.run(|| {
-                both_sides(Process::on(1), |link| {
-                    let app = App::new();
-                    let Ok(ep) = app.connect(&link.swap(app.address().unwrap()), ErrorMode::None) else {
-                        // Only unlike devices may refuse each other, and then both do, with a reason.
-                        assert_ne!(fabric().config().hosts[0], fabric().config().hosts[1]);
-                        expect_log(&["srd", "RDMA"]);
-                        return assert!(!link.swap(false));
-                    };
-                    assert!(link.swap(true));
-                    exchange(
-                        |data| ep.tag_send(data.all(), 1),
-                        |sink| app.tag_recv(sink.all(), 1, !0),
-                        &SIZES,
-                    );
-                    one_sided(&app, link, &ep);
-                    part(link, ep);
-                });
-            });
+            let hosts = Config::with_profiles([first, second]).hosts;
+            let mut setup = Setup::hosts(2).wide().fabric(|config| config.hosts = hosts);
+            if let Some(setting) = required_setting(first, second) {
+                setup.run(|| both_sides(Process::on(1), refuse_each_other));
+                setup = setup.set(setting, "n");
+            }
+            setup.run(|| both_sides(Process::on(1), tag_and_one_sided));
         }
     }
 }

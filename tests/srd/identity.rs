@@ -33,6 +33,23 @@ fn nothing_for_the_old_owner_reaches_the_new_one() {
 }
 
 #[test]
+fn rdma_for_the_old_owner_never_lands_in_the_new_ones_memory() {
+    Setup::new().on_both_paths(|| {
+        let Rig { ep, remote, local, target, a, b } = Rig::new(4096);
+        let (hold, done, memory) =
+            (disturb(Fault::hold().only_rdma()), Completion::default(), target.buffer().clone());
+        post(|| Rma::PutZcopy.try_post(&ep, &local, &remote, 0..4096, Some(&done)));
+        drop(target);
+        let b = successor(b, 1);
+        let (_window, _new) = (Window::new(&b, &memory), a.connected(&b, 1));
+        drop(hold);
+        assert!(finish(&done).is_error() && a.failure_of(&ep).is_error());
+        expect_bytes(&memory.to_vec(), &pattern(2, 4096));
+        assert_eq!(a.errors().len(), 1);
+    });
+}
+
+#[test]
 fn a_check_fails_when_the_number_has_a_new_owner() {
     Setup::new().run(|| {
         let (a, b) = (Node::new(0), Node::new(1));

@@ -90,7 +90,8 @@ fn put_from_gpu(gpu: usize) {
 #[test]
 fn eight_processes_use_the_nics_beside_their_gpus() {
     for filtered in [false, true] {
-        mock_gpu::enable(many_nics()).set("UCX_MAX_RMA_RAILS", "2").run_with(filtered, |filtered| {
+        let setup = mock_gpu::enable(many_nics()).set("UCX_MODULES", "^ib,efa,rdmacm");
+        setup.set("UCX_MAX_RMA_RAILS", "2").run_with(filtered, |filtered| {
             mock_gpu::load();
             let app = App::new();
             let window = app.map(&Buffer::new(SIZE));

@@ -40,7 +40,7 @@ fn capabilities_follow_the_device() {
             let cap = node.attr().cap;
             assert_eq!(cap.flags & (sys::UCT_IFACE_FLAG_CB_ASYNC | sys::UCT_IFACE_FLAG_PUT_AM_ORDER), 0);
             assert_eq!(cap.atomic32.op_flags | cap.atomic64.op_flags | cap.atomic64.fop_flags, 0);
-            assert_eq!(node.max_sgl().0 > 0, profile.write && has_sgl());
+            assert_eq!(node.max_sgl().0 > 0, profile.write);
         });
     }
 }

@@ -10,7 +10,7 @@ type Post = fn(&Ep, &Sgl, Option<&Completion>) -> Status;
 /// The list operations that this UCX has, with their longest list.
 fn operations(node: &Node) -> Vec<(Post, usize)> {
     let (put, get) = node.max_sgl();
-    assert_eq!(put > 0, has_sgl());
+    assert!(put > 0 && (get > 0) == (ucx_client::version().unwrap() >= (1, 23, 0)));
     [(Ep::put_sgl as Post, put), (Ep::get_sgl, get)].into_iter().filter(|(_, max)| *max > 0).collect()
 }
 
@@ -131,13 +131,12 @@ fn ucp_selects_the_native_list() {
             for start in (0..4000).map(|index| index * 7 % 4000 * PIECE) {
                 list.push(source.span(start..start + PIECE), address + start as u64, &rkey);
             }
-            if has_sgl() {
-                complete(ep.put_sgl(&mut list));
-                complete(ep.flush());
-                link.meet();
-                expect_bytes(&sink.buffer().to_vec(), &pattern(1 - this_host() as u64, 4000 * PIECE));
-                assert_eq!(fabric().host_counters(this_host()).writes, 4000);
-            }
+
+            complete(ep.put_sgl(&mut list));
+            complete(ep.flush());
+            link.meet();
+            expect_bytes(&sink.buffer().to_vec(), &pattern(1 - this_host() as u64, 4000 * PIECE));
+            assert_eq!(fabric().host_counters(this_host()).writes, 4000);
             drop(rkey);
             part(link, ep);
         });
@@ -160,7 +159,7 @@ fn twenty_thousand_pieces_take_one_entry_each_and_no_allocation() {
         let count = scaled(20_000);
         for (round, put) in [true, false, true, false].into_iter().enumerate() {
             local.buffer().write(0, &pattern(10 + round as u64, SLOT * SLOTS));
-            let mut allocated = 0;
+            let (mut allocated, doorbells) = (0, total_counter("doorbells"));
             let counted = traffic(|| {
                 allocated = allocations(|| {
                     for index in 0..count {
@@ -181,6 +180,10 @@ fn twenty_thousand_pieces_take_one_entry_each_and_no_allocation() {
             assert_eq!(counted.rdma_bytes(), (0..count).map(length).sum::<usize>() as u64);
             if round >= 2 {
                 assert_eq!((counted.reads + counted.writes, allocated), (count as u64, 0));
+                assert!(
+                    *VALGRIND || total_counter("doorbells") - doorbells < count as u64 / 2,
+                    "pieces share no doorbells"
+                );
             }
         }
     });

@@ -188,6 +188,7 @@ fn the_send_buffer_limit_holds_and_loses_nothing() {
         let rig = Rig::new(8);
         let ep = Rc::new(rig.a.connected(&rig.b, 1));
         assert!((16..=32).contains(&fill(|| ep.try_send(Am::Bcopy, 1000, None))));
+        assert_eq!(rig.ep.try_short(), Status::OK, "an inline message needs no buffer");
         assert_eq!(ep.pending_add(&ep.short_request()), Status::OK);
         ep.send(500);
         rig.b.catch_up(&ep);

@@ -130,13 +130,13 @@ fn an_idle_worker_stays_asleep() {
             .for_each(complete);
         turn_for(Duration::from_millis(50));
         for app in [&a, &b] {
-            let (mut wakeups, start, used) = (0, Instant::now(), cpu_time());
+            let (mut wakeups, start) = (0, Instant::now());
             while start.elapsed() < Duration::from_millis(300) {
                 let busy = app.progress() > 0 || app.arm() == Status::BUSY;
                 wakeups +=
                     usize::from(busy || is_readable(app.event_fd().unwrap(), Duration::from_millis(100)));
             }
-            assert!(wakeups < 10, "{wakeups} wakeups, using {:?}", cpu_time() - used);
+            assert!(wakeups < 10, "{wakeups} wakeups");
         }
     });
 }

@@ -57,6 +57,12 @@ impl App {
     }
 }
 
+/// The sum of one of the plugin's VFS counters over the process.
+pub fn total_counter(name: &str) -> u64 {
+    let read = |directory| vfs::read(&format!("{directory}/srd/{name}")).unwrap().parse::<u64>().unwrap();
+    vfs::interfaces().unwrap().into_iter().map(read).sum()
+}
+
 /// Gives the other process the key of `memory`, and returns the address and key of its own.
 pub fn swap_keys(link: &Link, ep: &Ep, memory: &Memory) -> (u64, Rkey) {
     let key = link.swap(Key { address: memory.buffer().address(), packed: memory.pack().unwrap() });

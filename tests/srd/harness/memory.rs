@@ -77,8 +77,3 @@ impl Footprint {
         assert!(now.descriptors <= self.descriptors + 8, "descriptors grew from {self:?} to {now:?}");
     }
 }
-
-/// The CPU time that this thread has used.
-pub fn cpu_time() -> std::time::Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap()
-}

@@ -88,7 +88,7 @@ impl Process {
             command = Command::new("valgrind");
             command.args(["--quiet", "--error-exitcode=99", "--fair-sched=yes", "--leak-check=full"]);
             command.args(["--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"]);
-            command.arg("--soname-synonyms=somalloc=nouserintercepts");
+            command.args(["--soname-synonyms=somalloc=nouserintercepts", "--read-inline-info=no"]);
             command.arg(concat!("--suppressions=", env!("CARGO_MANIFEST_DIR"), "/tests/valgrind.supp"));
             command.arg(env::current_exe().unwrap());
         }

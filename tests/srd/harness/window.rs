@@ -142,8 +142,3 @@ impl Rig {
         expect_bytes(&self.target.buffer().read(range.clone()), &self.local.buffer().read(range));
     }
 }
-
-/// Whether this UCX has scatter-gather put.
-pub fn has_sgl() -> bool {
-    ucx_client::version().unwrap() >= (1, 22, 0)
-}
