@@ -10,5 +10,6 @@ gtest-quick: gtest-build
 
 gtest-build: all
 	gtest-bridge/host/build.sh
+	$(BUILT)/gtest-bridge --check-layouts .deps/gtest/tree
 
 test: gtest-quick

@@ -1,5 +1,5 @@
 // Replaces three helpers of the suite. The build makes the originals weak.
-#include <common/test_helpers.h>
+#include <uct/uct_test.h>
 
 #include <net/if.h>
 
@@ -17,11 +17,10 @@ bool is_interface_usable(struct ifaddrs *ifa)
     return (ifa->ifa_flags & IFF_LOOPBACK) && (ifa->ifa_flags & IFF_UP) && is_inet_addr(ifa->ifa_addr);
 }
 
-// The client-server suites skip unless an interface has RDMA-CM, which EFA lacks. Its users connect
-// through UCX's TCP connection manager and then send over srd, and with this so do the cases.
-bool is_rdmacm_netdev(const char *name)
-{
-    return std::string(name) == "lo";
 }
 
+// Upstream leaves srd out, so the cases that set IB_TX_MAX_BUFS skip.
+bool uct_test::has_ib() const
+{
+    return has_rc_or_dc() || has_ud() || has_srd();
 }

@@ -76,7 +76,10 @@ plugin_test::nic_limits plugin_test::nic() const
 std::string plugin_test::vfs_value(const entity &e, const std::string &file)
 {
     std::ostringstream path;
-    path << "/uct/worker/" << e.worker() << "/iface/" << e.iface() << "/srd/" << file;
+    path << "/uct/worker/" << e.worker() << "/iface/" << e.iface();
+    // UCX creates an interface's files when its directory is listed.
+    ucs_vfs_path_list_dir(path.str().c_str(), [](const char*, void*) {}, nullptr);
+    path << "/srd/" << file;
     UCS_STRING_BUFFER_ONSTACK(text, 64);
     ASSERT_UCS_OK(ucs_vfs_path_read_file(path.str().c_str(), &text), << " reading " << path.str());
     std::string value;

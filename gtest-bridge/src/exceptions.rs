@@ -51,7 +51,9 @@ impl Exceptions {
                     Some(("alone", reason)) => (Kind::Alone, reason),
                     Some(("skip", reason)) => (Kind::Skip, reason),
                     _ => {
-                        bail!("line {number}: expected exclude, private, slow, alone or skip, a colon and a reason")
+                        bail!(
+                            "line {number}: expected exclude, private, slow, alone or skip, a colon and a reason"
+                        )
                     }
                 });
             }

@@ -3,6 +3,7 @@
 mod batch;
 mod exceptions;
 mod launcher;
+mod layouts;
 mod report;
 mod suite;
 mod transcript;
@@ -16,6 +17,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result};
 use clap::Parser;
 use efa_fabric::Profile;
+use uct_abi::layout::FACTS;
 
 use exceptions::Exceptions;
 use launcher::{Launcher, Srd, existing};
@@ -59,15 +61,19 @@ struct Options {
     /// Where to write JUnit XML. With --compare, the built-in's goes beside it
     #[arg(long, value_name = "FILE", default_value = "target/gtest.xml")]
     junit: PathBuf,
+    /// Run no case, but check the plugin's private layouts against a UCX tree configured with --enable-stats
+    #[arg(long, value_name = "TREE", exclusive = true)]
+    check_layouts: Option<PathBuf>,
 }
 
-fn main() -> ExitCode {
-    let tally = run(&Options::parse()).unwrap_or_else(|error| {
-        eprintln!("gtest-bridge: {error:#}");
-        println!("{}", Tally::default());
-        Tally::default()
-    });
-    if tally.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    if let Some(tree) = &options.check_layouts {
+        layouts::check(tree, FACTS)?;
+        println!("All {} sizes, offsets and constants match UCX's private headers.", FACTS.len());
+        return Ok(ExitCode::SUCCESS);
+    }
+    Ok(if run(&options)?.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn run(options: &Options) -> Result<Tally> {

@@ -18,6 +18,7 @@ mod ops;
 mod reach;
 mod rma;
 mod settings;
+mod stats;
 mod status;
 mod vfs;
 

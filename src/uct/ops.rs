@@ -3,7 +3,7 @@
 use uct_abi::sys::*;
 use uct_abi::{Host, InternalOps};
 
-use super::{am, attributes, endpoint, iface, reach, rma, vfs};
+use super::{am, attributes, endpoint, iface, reach, rma, stats, vfs};
 use crate::efa::DataPath;
 
 /// A function with as many arguments as its slot has, which says that the operation is unsupported.
@@ -35,7 +35,7 @@ impl Unsupported for ucs_status_ptr_t {
 
 /// `uct_iface_ops_t`.
 pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
-    uct_iface_ops_t {
+    let ops = uct_iface_ops_t {
         ep_am_short: Some(am::short::<Q>),
         ep_am_short_iov: Some(am::short_iov::<Q>),
         ep_am_bcopy: Some(am::bcopy::<Q>),
@@ -87,7 +87,8 @@ pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
         ep_connect_to_ep: unsupported!(A B C),
         iface_accept: unsupported!(A B),
         iface_reject: unsupported!(A B),
-    }
+    };
+    if host.has_stats { stats::counting::<Q>(ops) } else { ops }
 }
 
 /// `uct_iface_internal_ops_t`, in no release's order yet.
