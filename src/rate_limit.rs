@@ -1,5 +1,6 @@
 //! Keeps a fault that repeats from flooding the log.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -7,9 +8,9 @@ use std::time::{Duration, Instant};
 const BURST: u32 = 5;
 const PERIOD: Duration = Duration::from_secs(10);
 
-/// Lets a few messages through in each period.
+/// Lets a few messages of each kind through in each period. Those of a kind differ only in numbers.
 #[derive(Debug, Default)]
-pub struct RateLimit(Mutex<Window>);
+pub struct RateLimit(Mutex<BTreeMap<String, Window>>);
 
 #[derive(Debug, Default)]
 struct Window {
@@ -25,7 +26,10 @@ impl RateLimit {
     }
 
     fn admit_at(&self, now: Instant, message: impl Display) -> Option<String> {
-        let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let message = message.to_string();
+        let kind = message.chars().filter(|it| it.is_alphabetic() && !it.is_ascii_hexdigit()).collect();
+        let mut windows = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let window = windows.entry(kind).or_default();
         if window.start.is_none_or(|start| now - start >= PERIOD) {
             (window.start, window.passed) = (Some(now), 0);
         }
@@ -35,7 +39,7 @@ impl RateLimit {
         }
         window.passed += 1;
         Some(match std::mem::take(&mut window.suppressed) {
-            0 => message.to_string(),
+            0 => message,
             count => format!("{message} ({count} earlier messages were left out)"),
         })
     }
@@ -46,9 +50,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn passes_a_burst_and_then_counts_the_rest() {
+    fn passes_a_burst_of_each_kind_and_counts_the_rest() {
         let (limit, start) = (RateLimit::default(), Instant::now());
-        assert_eq!((0..100).filter_map(|_| limit.admit_at(start, "lost")).count(), 5);
+        assert_eq!((0..100).filter_map(|n| limit.admit_at(start, format!("lost {n:x}"))).count(), 5);
+        assert_eq!(limit.admit_at(start, "refused").unwrap(), "refused");
         assert_eq!(
             limit.admit_at(start + PERIOD, "lost").unwrap(),
             "lost (95 earlier messages were left out)"

@@ -47,6 +47,23 @@ impl Entry {
     pub fn is_send(&self) -> bool {
         self.flags & QUEUE_MASK == QUEUE_SEND
     }
+
+    /// Whether it completes a request of the send queue with success.
+    #[inline(always)]
+    pub fn is_good_send(&self) -> bool {
+        self.succeeded_with(QUEUE_MASK, QUEUE_SEND)
+    }
+
+    /// Whether it is a packet that arrived whole and has an immediate.
+    #[inline(always)]
+    pub fn is_good_receive(&self) -> bool {
+        self.succeeded_with(QUEUE_MASK | FLAG_IMMEDIATE, QUEUE_RECEIVE | FLAG_IMMEDIATE)
+    }
+
+    #[inline(always)]
+    fn succeeded_with(&self, mask: u8, flags: u8) -> bool {
+        u16::from_le_bytes([self.status, self.flags & mask]) == u16::from_le_bytes([status::OK, flags])
+    }
 }
 
 /// Doorbell: asks for an event on the next completion.

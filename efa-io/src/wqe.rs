@@ -63,17 +63,17 @@ impl Payload for [u8] {
         target[..self.len()].copy_from_slice(self);
     }
 
-    /// Stores whole words only, so that the copy to the ring never waits on a partial store.
+    /// Sets whole words at fixed places, so that they can go to the ring straight from registers.
     #[inline(always)]
     fn copy_to_words(&self, words: &mut [u64]) {
-        let mut rest = self;
-        for word in words {
-            let Some((whole, tail)) = rest.split_first_chunk() else {
-                *word = partial_word(rest);
+        let (whole, tail) = self.as_chunks();
+        let last = if tail.is_empty() { 0 } else { partial_word(tail) };
+        for (index, word) in words.iter_mut().enumerate() {
+            let Some(bytes) = whole.get(index) else {
+                *word = last;
                 return;
             };
-            *word = u64::from_le_bytes(*whole);
-            rest = tail;
+            *word = u64::from_le_bytes(*bytes);
         }
     }
 }
@@ -240,26 +240,32 @@ impl Wqe for Wide {
     const INLINE_WRITE: bool = true;
 }
 
+/// A value in the place that a field of [`Meta`] has in its word.
+macro_rules! field {
+    ($name:ident, $value:expr) => {
+        u64::from($value) << (core::mem::offset_of!(Meta, $name) % 8 * 8)
+    };
+}
+
 /// The first word of `entry` as it goes into the ring.
 #[inline(always)]
 pub fn first_word(entry: &impl Wqe, req_id: u16, phase: bool) -> u64 {
-    entry.as_ref()[0] | u64::from(req_id) | u64::from(phase) << (8 * core::mem::offset_of!(Meta, ctrl2))
+    entry.as_ref()[0] | field!(req_id, req_id) | field!(ctrl2, phase)
 }
 
 /// Writes the meta descriptor, and returns the rest of the entry, zeroed.
 #[inline(always)]
 fn start(entry: &mut impl Wqe, to: Destination, control: u8, length: usize, immediate: u32) -> &mut [u64] {
-    let meta = Meta {
-        ctrl1: sq::CTRL1_META | control,
-        ctrl2: sq::CTRL2_FIXED,
-        dest_qp: to.qp,
-        length: length as u16,
-        immediate,
-        ah: to.ah,
-        qkey: to.qkey,
-        ..Meta::default()
-    };
-    let words: [u64; META_WORDS] = transmute!(meta);
+    // Put together as whole words: a word loaded from narrower stores stalls the CPU.
+    let words = [
+        field!(ctrl1, sq::CTRL1_META | control)
+            | field!(ctrl2, sq::CTRL2_FIXED)
+            | field!(dest_qp, to.qp)
+            | field!(length, length as u16),
+        field!(immediate, immediate) | field!(ah, to.ah),
+        field!(qkey, to.qkey),
+        0,
+    ];
     let (head, body) = entry.as_mut().split_at_mut(META_WORDS);
     head.copy_from_slice(&words);
     body.fill(0);

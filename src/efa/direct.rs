@@ -70,7 +70,9 @@ pub struct Direct<E> {
     stride: usize,
     /// Where the next completion will be.
     next: *const u8,
-    /// The phase that it will have.
+    /// Where the current batch of completions ends. The ring's count is that of its start.
+    batch_end: *const u8,
+    /// The phase that the next completion will have.
     phase: u8,
     /// The count of events read, in its place in the doorbell word.
     command: u32,
@@ -92,6 +94,7 @@ impl<E: Wqe> Direct<E> {
             completions: Ring::new(cq.buffer, cq.num_entries, cq.doorbell)?,
             stride,
             next: cq.buffer,
+            batch_end: cq.buffer.wrapping_add(CQ_DOORBELL_BATCH as usize * stride),
             phase: cq::FLAG_PHASE,
             command: 0,
             entry: PhantomData,
@@ -122,10 +125,12 @@ impl<E: Wqe> Direct<E> {
     }
 
     /// Once per batch: wraps around if need be, and gives the places back to the device.
-    #[inline(never)]
+    #[inline(always)]
     fn finish_completion_batch(&mut self) {
-        let ring = &self.completions;
+        let ring = &mut self.completions;
+        ring.count = ring.count.wrapping_add(CQ_DOORBELL_BATCH);
         self.next = ring.base.wrapping_add(ring.index() * self.stride);
+        self.batch_end = self.next.wrapping_add(CQ_DOORBELL_BATCH as usize * self.stride);
         self.phase = u8::from(!ring.on_odd_lap());
         if !ring.doorbell.is_null() {
             barrier::from_device();
@@ -203,8 +208,7 @@ impl<E: Wqe> Queue for Direct<E> {
         // SAFETY: the entry is aligned, and its phase says that the device has finished writing it.
         let entry = unsafe { [ptr::read_volatile(words), ptr::read_volatile(words.add(1))] };
         self.next = self.next.wrapping_add(self.stride);
-        self.completions.count = self.completions.count.wrapping_add(1);
-        if self.completions.count.is_multiple_of(CQ_DOORBELL_BATCH) {
+        if self.next == self.batch_end {
             self.finish_completion_batch();
         }
         Some(transmute!(entry))
@@ -245,7 +249,9 @@ impl<E: Wqe> DataPath for Direct<E> {
         self.command = sequence << cq::DOORBELL_CMD_SN_SHIFT;
         if self.can_arm() {
             barrier::from_device();
-            self.completions.ring(self.command | cq::DOORBELL_ARM);
+            let left_in_batch = (self.batch_end.addr() - self.next.addr()) / self.stride;
+            let count = self.completions.count.wrapping_add(CQ_DOORBELL_BATCH - left_in_batch as u32);
+            Ring { count, ..self.completions }.ring(self.command | cq::DOORBELL_ARM);
             barrier::full();
         }
     }

@@ -1,6 +1,6 @@
 //! Send queue completions.
 
-use efa_io::cq::{self, status};
+use efa_io::cq::status;
 
 use super::buffers::NO_BUFFER;
 use super::endpoint::Parting;
@@ -10,51 +10,58 @@ use super::request::{Flags, Lane, Posted, Request, Slot};
 use super::rma::Fetched;
 use super::{Core, Token};
 
-/// What the host does for a completion.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Completed {
-    /// Fires this, if any, with success.
-    Operation(Option<Token>),
-    /// Unpacks the buffer, releases it, and then fires the completion.
-    Fetch(Fetched, Option<Token>),
+/// What the host does for a completion: unpacks the data, if any, and then fires the token.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Completed {
+    pub fetched: Option<Fetched>,
+    pub token: Option<Token>,
 }
 
 impl<N: Nic> Core<N> {
+    /// Ends an ordinary request that has succeeded, if nothing else waits for that. Gives its token.
     #[inline(always)]
-    pub(super) fn handle_send_completion(&mut self, completion: cq::Entry) -> Completed {
-        let slot = completion.req_id;
-        let ordinary = |posted: &Posted<_>| Flags::ORDINARY.contains(posted.request.flags);
-        if completion.status == status::OK
-            && self.requests.slots.get(usize::from(slot)).is_some_and(ordinary)
-            && let Some(request) = self.requests.release(slot)
-        {
-            self.leave_connection(&request);
-            self.count_completion(request.endpoint, request.epoch);
-            return Completed::Operation(request.completion);
+    pub(super) fn try_complete(&mut self, slot: Slot) -> Option<Option<Token>> {
+        let request = self.requests.get(slot).filter(|request| Flags::ORDINARY.contains(request.flags))?;
+        let endpoint = self.endpoints.get_mut(request.endpoint.index()).filter(|it| !it.watched)?;
+        let connection = self.connections.get_mut(request.connection as usize).filter(|it| !it.watched)?;
+        self.requests.release(slot);
+        endpoint.outstanding -= 1;
+        connection.outstanding[request.lane as usize] -= 1;
+        self.tx.release(request.buffer);
+        Some(request.completion)
+    }
+
+    /// Handles any send queue completion.
+    #[inline(always)]
+    pub(super) fn handle_send_completion(&mut self, slot: Slot, code: u8) -> Completed {
+        let Some(mut request) = self.requests.get(slot) else {
+            self.counters.dropped.add(1);
+            return Completed::default();
+        };
+        self.requests.release(slot);
+        if code != status::OK || !(Flags::ORDINARY | Flags::FETCH).contains(request.flags) {
+            self.handle_special_completion(slot, request, code);
+            return Completed::default();
         }
-        self.handle_special_completion(slot, completion.status)
+        // The buffer of a fetch is released once the host has unpacked it.
+        let fetched = request.flags.contains(Flags::FETCH).then(|| Fetched {
+            fetch: self.requests.fetches[usize::from(slot)],
+            buffer: std::mem::replace(&mut request.buffer, NO_BUFFER),
+        });
+        self.leave_connection(&request);
+        self.count_completion(request.endpoint, request.epoch);
+        Completed { fetched, token: request.completion }
     }
 
     #[inline(never)]
-    fn handle_special_completion(&mut self, slot: Slot, code: u8) -> Completed {
-        match self.requests.release(slot) {
-            None => self.counters.dropped.add(1),
-            Some(request) if request.flags.contains(Flags::REPLY) => self.handle_reply_completion(slot, code),
-            Some(request) if code != status::OK => {
-                self.handle_error(
-                    Posted { request, entry: self.requests.slots[usize::from(slot)].entry },
-                    code,
-                );
-            }
-            Some(request) if request.flags == Flags::FETCH => {
-                self.leave_connection(&Request { buffer: NO_BUFFER, ..request });
-                self.count_completion(request.endpoint, request.epoch);
-                let fetch = self.requests.fetches[usize::from(slot)];
-                return Completed::Fetch(Fetched { fetch, buffer: request.buffer }, request.completion);
-            }
-            Some(mut request) => self.retire(&mut request, Ok(())),
+    fn handle_special_completion(&mut self, slot: Slot, mut request: Request, code: u8) {
+        if request.flags.contains(Flags::REPLY) {
+            self.handle_reply_completion(slot, code);
+        } else if code == status::OK {
+            self.retire(&mut request, Ok(()));
+        } else {
+            self.handle_error(Posted { request, entry: self.requests.slots[usize::from(slot)].entry }, code);
         }
-        Completed::Operation(None)
     }
 
     fn handle_error(&mut self, mut packet: Posted<super::Entry<N>>, code: u8) {

@@ -382,9 +382,7 @@ impl<N: Nic> Core<N> {
             connection.allowance -= 1;
             self.parked -= 1;
             self.counters.retries.add(1);
-            let (slot, entry) = self.requests.take(packet.request);
-            *entry = packet.entry;
-            self.post_slot(slot, packet.request.flags.contains(Flags::INLINE), true);
+            self.post_packet(&packet, true);
         }
         self.ring();
         let connection = &mut self.connections[id as usize];

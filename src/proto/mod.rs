@@ -37,7 +37,6 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use efa_io::wqe::Wqe;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -144,8 +143,7 @@ pub struct Core<N: Nic> {
 
 impl<N: Nic> Core<N> {
     /// Allocates the first buffers and fills the receive queue.
-    pub fn new(mut nic: N, mut settings: Settings) -> Result<Self, N::Error> {
-        settings.inline_size = settings.inline_size.min(Entry::<N>::INLINE);
+    pub fn new(mut nic: N, settings: Settings) -> Result<Self, N::Error> {
         Ok(Self {
             reserve: admission::reserve(&settings),
             attention: false,

@@ -85,7 +85,7 @@ impl<N: Nic> Core<N> {
         let (handle, own) = (handle.clone(), &self.settings.address.identity);
         let to = Destination { ah: handle.number(), qp: stream.sender.qp, qkey: stream.sender.qkey };
         let header = match kind {
-            Kind::Accept => Header::accept(stream.expected.generation()),
+            Kind::Accept => Header::accept(stream.expected.header.generation()),
             _ => Header::default().with(kind, 0),
         };
         let introduction = Introduction { gid: own.gid, qkey: own.qkey, conn_sn: stream.conn_sn };
@@ -93,12 +93,13 @@ impl<N: Nic> Core<N> {
             introduction.emit().into_iter().chain(to.qkey.to_le_bytes()).collect();
         stream.owes = None;
 
-        let (slot, entry) = self.requests.take(Request::bare(0, Lane::Rdma, Flags::CONTROL | Flags::REPLY));
+        let (slot, _) = self.requests.take(Request::bare(0, Lane::Rdma, Flags::CONTROL | Flags::REPLY));
+        let mut entry = super::Entry::<N>::default();
         entry.set_inline_send(to, header.0, &payload[..]).expect("a reply fits any entry");
         self.background += 1;
         self.streams.replies.probes_posted += usize::from(kind == Kind::Probe);
         self.streams.replies.posted.insert(slot, (reference, kind, handle));
-        self.post_slot(slot, true, false);
+        self.post(&entry, slot, true, false);
         true
     }
 
@@ -171,7 +172,8 @@ impl<N: Nic> Core<N> {
             if !stream.listed {
                 continue;
             }
-            let silent = std::mem::replace(&mut stream.expected_before, stream.expected) == stream.expected;
+            let silent = stream.expected_before == stream.expected.header;
+            stream.expected_before = stream.expected.header;
             if !stream.replying && (urgent || (silent && now >= stream.next_try)) {
                 stream.next_try = now + (now - stream.created).min(LONGEST_RESPITE);
                 self.owe_reply(reference, Kind::Probe);

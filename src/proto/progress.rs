@@ -1,12 +1,14 @@
 //! One progress call. This is the only code that calls the host.
 
 use efa_io::cq;
+use zerocopy::transmute;
 
+use super::buffers::RxBuffer;
 use super::completion::Completed;
 use super::fault::{Failure, Status};
 use super::nic::{Nic, Queue};
 use super::pending::Dispatched;
-use super::receive::{Arrival, Message, Packet};
+use super::receive::{Message, Packet};
 use super::rma::Fetched;
 use super::service::Event;
 use super::stream::StreamRef;
@@ -44,39 +46,48 @@ pub trait Host {
 /// Polls the device and does all that is due. Returns 0 if nothing was.
 #[inline(always)]
 pub fn progress<H: Host>(host: &H) -> u32 {
-    let (send_limit, receive_limit) = host.core(|core| (core.settings.send_poll, core.settings.receive_poll));
-    let (mut sends, mut receives) = (0, 0);
+    let limits = || host.core(|core| (core.settings.send_poll, core.settings.receive_poll));
+    let (mut sends_left, mut receives_left) = limits();
     while let Some(completion) = host.core(|core| core.nic.queue().poll()) {
         if completion.is_send() {
             complete(host, completion);
-            sends += 1;
-            if sends == send_limit {
+            sends_left -= 1;
+            if sends_left == 0 {
                 break;
             }
         } else {
             receive(host, completion);
-            receives += 1;
-            if receives == receive_limit {
+            receives_left -= 1;
+            if receives_left == 0 {
                 break;
             }
         }
     }
+    let (sends, receives) = (limits().0 - sends_left, limits().1 - receives_left);
     if receives > 0 {
-        host.core(|core| core.rx.replenish(&mut core.nic));
+        host.core(|core| core.rx.replenish(&mut core.nic, receives as usize));
     }
     sends + receives + if host.core(|core| core.attention) { serve(host) } else { 0 }
 }
 
 #[inline(always)]
 fn complete<H: Host>(host: &H, completion: cq::Entry) {
-    let token = match host.core(|core| core.handle_send_completion(completion)) {
-        Completed::Operation(token) => token,
-        Completed::Fetch(fetched, token) => {
-            host.unpack(fetched);
-            host.core(|core| core.tx.release(fetched.buffer));
-            token
-        }
-    };
+    let done =
+        host.core(|core| if completion.is_good_send() { core.try_complete(completion.req_id) } else { None });
+    match done {
+        Some(Some(token)) => host.complete(token, Ok(())),
+        Some(None) => {}
+        None => complete_in_full(host, completion.req_id, completion.status),
+    }
+}
+
+#[inline(never)]
+fn complete_in_full<H: Host>(host: &H, slot: u16, status: u8) {
+    let Completed { fetched, token } = host.core(|core| core.handle_send_completion(slot, status));
+    if let Some(fetched) = fetched {
+        host.unpack(fetched);
+        host.core(|core| core.tx.release(fetched.buffer));
+    }
     if let Some(token) = token {
         host.complete(token, Ok(()));
     }
@@ -84,19 +95,38 @@ fn complete<H: Host>(host: &H, completion: cq::Entry) {
 
 #[inline(always)]
 fn receive<H: Host>(host: &H, completion: cq::Entry) {
-    match host.core(|core| core.handle_receive(completion)) {
-        Arrival::Message(message) => {
-            if !host.deliver(message) {
-                host.core(|core| core.rx.recycle(core.nic.queue(), completion.req_id));
-            }
+    match host.core(|core| core.try_receive(&completion)) {
+        Some(message) => deliver_in_place(host, message, completion.req_id),
+        None => {
+            // As two words, it stays in registers.
+            let [first, second] = transmute!(completion);
+            receive_in_full(host, first, second);
         }
-        Arrival::Ready(stream) => drain(host, stream),
-        Arrival::Nothing => {}
+    }
+}
+
+#[inline(never)]
+fn receive_in_full<H: Host>(host: &H, first: u64, second: u64) {
+    let completion: cq::Entry = transmute!([first, second]);
+    if let Some(message) =
+        host.core(|core| core.switch_stream(&completion).and_then(|()| core.try_receive(&completion)))
+    {
+        deliver_in_place(host, message, completion.req_id);
+    } else if let Some(stream) = host.core(|core| core.handle_unexpected(completion)) {
+        drain(host, stream);
+    }
+}
+
+#[inline(always)]
+fn deliver_in_place<H: Host>(host: &H, message: Message, buffer: RxBuffer) {
+    if host.deliver(message) {
+        host.core(|core| core.rx.hold_back());
+    } else {
+        host.core(|core| core.rx.repost(core.nic.queue(), buffer));
     }
 }
 
 /// Delivers the packets of a stream that are now in order.
-#[inline(never)]
 fn drain<H: Host>(host: &H, stream: StreamRef) {
     while let Some(packet) = host.core(|core| core.pop_ready(stream)) {
         let kept = match packet.kind {
@@ -137,7 +167,7 @@ fn serve<H: Host>(host: &H) -> u32 {
     count += host.core(Core::run_chores);
     let (dispatched, unfinished) = dispatch(host);
     host.core(|core| {
-        core.rx.replenish(&mut core.nic);
+        core.rx.replenish(&mut core.nic, 0);
         core.settle(unfinished);
     });
     count + dispatched

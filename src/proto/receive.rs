@@ -7,7 +7,7 @@ use super::Core;
 use super::address::Identity;
 use super::buffers::RxBuffer;
 use super::nic::Nic;
-use super::stream::{self, State, Stream, StreamRef};
+use super::stream::{self, Expected, State, StreamRef};
 use super::wire::{self, Header, INTRODUCTION_LEN, Introduction, Kind, REORDER_LIMIT};
 
 /// An active message for the host.
@@ -48,92 +48,50 @@ enum Place {
     Spilled,
 }
 
-/// What a receive completion gives.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Arrival {
-    /// A message in order, in the completion's buffer.
-    Message(Message),
-    /// The stream has packets in order.
-    Ready(StreamRef),
-    Nothing,
-}
-
-impl<N: Nic> Stream<N> {
-    /// Takes the packet if it is the next message and nothing else is going on.
-    #[inline(always)]
-    fn takes(&mut self, completion: &cq::Entry) -> bool {
-        let next = self.smooth
-            && self.source == (completion.ah, completion.src_qp)
-            && self.expected == Header(completion.immediate).without_id();
-        if next {
-            self.expected = self.expected.next();
-        }
-        next
-    }
-}
-
 impl<N: Nic> Core<N> {
+    /// Takes a packet that is the next message of the last stream, if nothing else is going on there.
     #[inline(always)]
-    pub(super) fn handle_receive(&mut self, completion: cq::Entry) -> Arrival {
-        let in_bounds = self.rx.consume(completion.req_id, completion.length.into());
-        if !in_bounds || completion.status != status::OK {
-            self.handle_bad_receive(completion.req_id, completion.status);
-            return Arrival::Nothing;
-        }
+    pub(super) fn try_receive(&mut self, completion: &cq::Entry) -> Option<Message> {
         let header = Header(completion.immediate);
-        let streams = &mut self.streams;
-        if completion.flags & cq::FLAG_IMMEDIATE != 0
-            && (streams.all.get_mut(streams.last).is_some_and(|stream| stream.takes(&completion))
-                || self.another_stream_takes(completion))
-        {
-            let (buffer, lendable) = (Some(completion.req_id), self.rx.can_lend());
-            return Arrival::Message(Message {
-                id: header.id(),
-                lendable,
-                buffer,
-                offset: 0,
-                length: completion.length,
-            });
+        let stream = self.streams.all.get_mut(self.streams.last)?;
+        let arrived = Expected { ah: completion.ah, qp: completion.src_qp, header: header.without_id() };
+        let is_next = completion.is_good_receive() && stream.smooth && stream.expected.is(arrived);
+        if !(is_next && self.rx.holds(completion.req_id, completion.length)) {
+            return None;
         }
-        self.handle_unexpected(completion).map_or(Arrival::Nothing, Arrival::Ready)
+        stream.expected.header = stream.expected.header.next();
+        let (buffer, lendable) = (Some(completion.req_id), self.rx.can_lend());
+        Some(Message { id: header.id(), lendable, buffer, offset: 0, length: completion.length })
     }
 
-    #[inline(never)]
-    fn another_stream_takes(&mut self, completion: cq::Entry) -> bool {
+    /// Makes the packet's stream the last one, if that is a change.
+    #[inline(always)]
+    pub(super) fn switch_stream(&mut self, completion: &cq::Entry) -> Option<()> {
         let tag = stream::tag(completion.ah, completion.src_qp, Header(completion.immediate).generation());
-        let Some(index) = self.streams.find_by_tag(tag) else { return false };
-        self.streams.last = index;
-        self.streams.all[index].takes(&completion)
+        self.streams.last = self.streams.find_by_tag(tag).filter(|&index| index != self.streams.last)?;
+        Some(())
     }
 
-    #[cold]
-    fn handle_bad_receive(&mut self, buffer: RxBuffer, code: u8) {
-        self.counters.dropped.add(1);
-        // A queue pair in error would flush the buffer again at once.
-        if code != status::FLUSHED && self.rx.exists(buffer) {
-            self.rx.recycle(self.nic.queue(), buffer);
-        }
-    }
-
-    /// Handles any packet but the next message. Returns its stream if that can deliver now.
-    #[inline(never)]
-    fn handle_unexpected(&mut self, completion: cq::Entry) -> Option<StreamRef> {
-        let verdict = self.classify(completion);
+    /// Handles any other receive completion. Returns its stream if that can deliver now.
+    pub(super) fn handle_unexpected(&mut self, completion: cq::Entry) -> Option<StreamRef> {
+        let whole = completion.is_good_receive() && self.rx.holds(completion.req_id, completion.length);
+        let verdict = if whole { self.classify(completion) } else { Verdict::Bad };
         if let Verdict::Numbered(index, kind, length) = verdict
             && let Some(distance) = self.free_place(index, Header(completion.immediate))
         {
             return self.hold(index, distance, kind, length, completion);
         }
         self.counters.dropped.add(i64::from(verdict != Verdict::Handled));
-        self.rx.recycle(self.nic.queue(), completion.req_id);
+        // A queue pair in error would flush the buffer again at once.
+        if completion.status != status::FLUSHED && self.rx.holds(completion.req_id, 0) {
+            self.rx.repost(self.nic.queue(), completion.req_id);
+        }
         None
     }
 
     fn classify(&mut self, completion: cq::Entry) -> Verdict {
         let header = Header(completion.immediate);
-        let Some(kind) = header.kind().filter(|_| completion.flags & cq::FLAG_IMMEDIATE != 0) else {
-            return Verdict::Bad;
-        };
+        let Some(kind) = header.kind() else { return Verdict::Bad };
         if header.generation() == 0 {
             return self.classify_introduced(completion, kind).unwrap_or(Verdict::Bad);
         }
@@ -172,7 +130,7 @@ impl<N: Nic> Core<N> {
     /// How far ahead in the stream the packet belongs, unless it is stale or a duplicate.
     fn free_place(&self, index: usize, header: Header) -> Option<usize> {
         let stream = self.streams.all.get(index).filter(|stream| stream.state != State::Closed)?;
-        let distance = header.distance_from(stream.expected);
+        let distance = header.distance_from(stream.expected.header);
         (distance < REORDER_LIMIT && stream.held.get(distance).is_none_or(Option::is_none))
             .then_some(distance)
     }
@@ -191,12 +149,13 @@ impl<N: Nic> Core<N> {
         let (buffer, stream) = (completion.req_id, &mut self.streams.all[index]);
         let ready = distance == 0 && stream.state != State::Suspect;
         let place = if ready || self.rx.can_spare() {
+            self.rx.hold_back();
             Place::Buffer(buffer)
         } else {
             let length = usize::from(length);
             let mut words = vec![0u64; length.div_ceil(8)].into_boxed_slice();
             words.as_mut_bytes()[..length].copy_from_slice(&self.rx.bytes(buffer)[..length]);
-            self.rx.recycle(self.nic.queue(), buffer);
+            self.rx.repost(self.nic.queue(), buffer);
             Place::Heap(words)
         };
         if stream.held.len() <= distance {
@@ -213,7 +172,7 @@ impl<N: Nic> Core<N> {
         let stream = self.streams.get(reference).filter(|stream| stream.state != State::Suspect)?;
         let mut packet = stream.held.front_mut()?.take()?;
         stream.held.pop_front();
-        stream.expected = stream.expected.next();
+        stream.expected.header = stream.expected.header.next();
         stream.update_smooth();
         if let Place::Heap(words) = &mut packet.place {
             self.streams.spilled = std::mem::take(words);
@@ -248,7 +207,7 @@ impl<N: Nic> Core<N> {
 
     pub(super) fn discard(&mut self, packet: &Packet) {
         if let Some(buffer) = packet.buffer() {
-            self.rx.recycle(self.nic.queue(), buffer);
+            self.rx.give_back(self.nic.queue(), buffer);
         }
     }
 
@@ -268,8 +227,8 @@ impl<N: Nic> Core<N> {
 
     /// Takes back a buffer that the host has kept.
     pub fn release(&mut self, buffer: RxBuffer) {
-        self.rx.recycle(self.nic.queue(), buffer);
-        self.rx.replenish(&mut self.nic);
+        self.rx.give_back(self.nic.queue(), buffer);
+        self.rx.replenish(&mut self.nic, 0);
     }
 }
 

@@ -95,49 +95,58 @@ pub(super) struct Requests<E> {
     pub slots: Box<[Posted<E>]>,
     /// Where the data of each slot's read goes, if it is a fetch.
     pub fetches: Box<[Fetch]>,
-    free: Vec<Slot>,
+    /// The first free slot. Each has the next in its request's `epoch`.
+    first_free: Slot,
+    credits: usize,
 }
 
 impl<E: Wqe> Requests<E> {
     pub fn new(depth: u16) -> Self {
-        let free = Posted { entry: E::default(), request: Request::bare(0, Lane::Rdma, Flags::FREE) };
+        let free = |next: u16| Request { epoch: next.into(), ..Request::bare(0, Lane::Rdma, Flags::FREE) };
         Self {
-            slots: vec![free; depth.into()].into(),
+            slots: (1..=depth).map(|next| Posted { entry: E::default(), request: free(next) }).collect(),
             fetches: vec![Fetch::default(); depth.into()].into(),
-            free: (0..depth).rev().collect(),
+            first_free: 0,
+            credits: depth.into(),
         }
     }
 
     /// Free slots, which are the send queue's credits.
     #[inline(always)]
     pub fn credits(&self) -> usize {
-        self.free.len()
+        self.credits
     }
 
     pub fn in_flight(&self) -> usize {
-        self.slots.len() - self.free.len()
+        self.slots.len() - self.credits
     }
 
     /// Fills a slot that admission has made sure of, and returns it with its entry.
     #[inline(always)]
     pub fn take(&mut self, request: Request) -> (Slot, &mut E) {
-        let slot = self.free.pop().expect("admission found a free slot");
+        // The last free slot leads past the end, so taking one too many fails here.
+        let slot = self.first_free;
         let posted = &mut self.slots[usize::from(slot)];
+        self.first_free = posted.request.epoch as Slot;
+        self.credits -= 1;
         posted.request = request;
         (slot, &mut posted.entry)
     }
 
-    /// Frees `slot` and returns what it held. A slot that is not in use gives nothing.
+    /// The request in `slot`, if it is in use.
     #[inline(always)]
-    pub fn release(&mut self, slot: Slot) -> Option<Request> {
-        let stored = &mut self.slots.get_mut(usize::from(slot))?.request;
-        let request = *stored;
-        if request.flags.contains(Flags::FREE) {
-            return None;
-        }
-        stored.flags = Flags::FREE;
-        self.free.push(slot);
-        Some(request)
+    pub fn get(&self, slot: Slot) -> Option<Request> {
+        Some(self.slots.get(usize::from(slot))?.request)
+            .filter(|request| !request.flags.contains(Flags::FREE))
+    }
+
+    /// Frees a slot that is in use.
+    #[inline(always)]
+    pub fn release(&mut self, slot: Slot) {
+        let request = &mut self.slots[usize::from(slot)].request;
+        (request.flags, request.epoch) = (Flags::FREE, self.first_free.into());
+        self.first_free = slot;
+        self.credits += 1;
     }
 }
 
@@ -161,11 +170,22 @@ impl<N: Nic> Core<N> {
         self.tx.bytes(reservation.buffer, 0)
     }
 
-    /// Posts the entry in `slot`.
+    /// Posts and counts the entry for `slot`.
     #[inline(always)]
-    pub(super) fn post_slot(&mut self, slot: Slot, inline: bool, batched: bool) {
-        let entry = &self.requests.slots[usize::from(slot)].entry;
-        post::<N>(self.nic.queue(), &self.counters, entry, slot, inline, batched);
+    pub(super) fn post(&mut self, entry: &Entry<N>, slot: Slot, inline: bool, batched: bool) {
+        if inline { &self.counters.inline_wqes } else { &self.counters.buffer_wqes }.add(1);
+        if !batched {
+            self.nic.queue().post(entry, slot);
+        } else if !self.nic.queue().post_batched(entry, slot) {
+            self.counters.unrung_wqes.add(1);
+        }
+    }
+
+    /// Gives a numbered packet a slot, and posts it.
+    pub(super) fn post_packet(&mut self, packet: &Posted<Entry<N>>, batched: bool) {
+        let (slot, kept) = self.requests.take(packet.request);
+        *kept = packet.entry;
+        self.post(&packet.entry, slot, packet.request.flags.contains(Flags::INLINE), batched);
     }
 
     /// Rings for the entries that were posted batched.
@@ -173,23 +193,5 @@ impl<N: Nic> Core<N> {
         if self.nic.queue().ring() {
             self.counters.unrung_wqes.add(-1);
         }
-    }
-}
-
-/// Posts and counts an entry.
-#[inline(always)]
-pub(super) fn post<N: Nic>(
-    queue: &mut N::Queue,
-    counters: &super::Counters,
-    entry: &Entry<N>,
-    slot: Slot,
-    inline: bool,
-    batched: bool,
-) {
-    if inline { &counters.inline_wqes } else { &counters.buffer_wqes }.add(1);
-    if !batched {
-        queue.post(entry, slot);
-    } else if !queue.post_batched(entry, slot) {
-        counters.unrung_wqes.add(1);
     }
 }

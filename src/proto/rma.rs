@@ -8,7 +8,7 @@ use super::buffers::{NO_BUFFER, TxBuffer};
 use super::connection::Gate;
 use super::endpoint::EndpointId;
 use super::nic::Nic;
-use super::request::{self, Flags, Lane, Request, Reservation, Slot};
+use super::request::{Flags, Lane, Request, Reservation, Slot};
 use super::wire::Header;
 use super::{Core, Entry, Token};
 
@@ -101,7 +101,7 @@ impl<N: Nic> Core<N> {
         if !inline {
             entry.set_rdma(to, Rdma::Write, remote, self.tx.range(buffer, 0, length));
         }
-        self.post_rdma(&entry, slot, inline, batched);
+        self.post(&entry, slot, inline, batched);
         Ok(())
     }
 
@@ -120,7 +120,7 @@ impl<N: Nic> Core<N> {
         self.requests.fetches[usize::from(slot)] = fetch;
         let mut entry = Entry::<N>::default();
         entry.set_rdma(to, Rdma::Read, remote, self.tx.range(buffer, 0, fetch.length));
-        self.post_rdma(&entry, slot, false, batched);
+        self.post(&entry, slot, false, batched);
         Ok(())
     }
 
@@ -165,7 +165,7 @@ impl<N: Nic> Core<N> {
 
     #[inline(always)]
     fn writes_inline(&self, length: usize) -> bool {
-        Entry::<N>::INLINE_WRITE && (1..=self.settings.inline_size.min(Entry::<N>::INLINE)).contains(&length)
+        Entry::<N>::INLINE_WRITE && length > 0 && self.fits_inline(length)
     }
 
     #[inline(always)]
@@ -173,7 +173,7 @@ impl<N: Nic> Core<N> {
         let (slot, to) = self.start_rdma(id, Flags::empty(), NO_BUFFER, None);
         let mut entry = Entry::<N>::default();
         entry.set_inline_write(to, remote, data).expect("the inline size is within the entry's");
-        self.post_rdma(&entry, slot, true, batched);
+        self.post(&entry, slot, true, batched);
     }
 
     #[inline(always)]
@@ -188,7 +188,7 @@ impl<N: Nic> Core<N> {
         let (slot, to) = self.start_rdma(id, Flags::empty(), NO_BUFFER, completion);
         let mut entry = Entry::<N>::default();
         entry.set_rdma(to, direction, transfer.remote, transfer.local);
-        self.post_rdma(&entry, slot, false, batched);
+        self.post(&entry, slot, false, batched);
     }
 
     /// Takes a slot for an admitted RDMA. It is never tried again, so the slot keeps no entry.
@@ -209,14 +209,10 @@ impl<N: Nic> Core<N> {
         (slot, destination)
     }
 
-    #[inline(always)]
-    fn post_rdma(&mut self, entry: &Entry<N>, slot: Slot, inline: bool, batched: bool) {
-        request::post::<N>(self.nic.queue(), &self.counters, entry, slot, inline, batched);
-    }
-
     #[cold]
     fn unreserve(&mut self, slot: Slot) {
-        if let Some(mut request) = self.requests.release(slot) {
+        if let Some(mut request) = self.requests.get(slot) {
+            self.requests.release(slot);
             self.retire(&mut request, Ok(()));
         }
     }

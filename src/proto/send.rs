@@ -8,7 +8,7 @@ use super::buffers::NO_BUFFER;
 use super::endpoint::{EndpointId, Flags as EndpointFlags};
 use super::flush::Flushed;
 use super::nic::Nic;
-use super::request::{self, Flags, Posted, Request, Reservation};
+use super::request::{Flags, Posted, Request, Reservation};
 use super::wire::{self, Header, INTRODUCTION_LEN, Kind};
 use super::{Core, Entry, Token};
 
@@ -32,7 +32,7 @@ impl<N: Nic> Core<N> {
         id: u8,
         payload: &(impl Payload + ?Sized),
     ) -> bool {
-        let fits = payload.length() <= self.settings.inline_size.min(Entry::<N>::INLINE);
+        let fits = self.fits_inline(payload.length());
         if fits && self.admits_at_once(endpoint, Need::NOOP) {
             self.send_inline(endpoint, id, payload, false);
             return true;
@@ -57,7 +57,7 @@ impl<N: Nic> Core<N> {
         let has_company = flags.contains(EndpointFlags::DISPATCHING | EndpointFlags::PENDING);
         let bundled =
             has_company && length <= MAX_BUNDLED && 2 * wire::part_len(length) <= self.limit(endpoint);
-        if !bundled && accepted && length <= self.settings.inline_size {
+        if !bundled && accepted && self.fits_inline(length) {
             self.admit(endpoint, Need::NOOP)?;
             self.send_inline(endpoint, id, payload, flags.contains(EndpointFlags::DISPATCHING));
             return Ok(());
@@ -142,6 +142,11 @@ impl<N: Nic> Core<N> {
         Ok(Flushed::Done)
     }
 
+    #[inline(always)]
+    pub(super) fn fits_inline(&self, length: usize) -> bool {
+        length <= Entry::<N>::INLINE && length <= self.settings.inline_size
+    }
+
     /// Most bytes in a message on the endpoint.
     #[inline(always)]
     fn limit(&self, id: EndpointId) -> usize {
@@ -165,10 +170,12 @@ impl<N: Nic> Core<N> {
         let connection = &mut self.connections[endpoint.connection as usize];
         let (header, lane) = connection.number();
         let destination = connection.destination;
-        let (slot, entry) = self.requests.take(endpoint.start(id, lane, Flags::INLINE));
+        let (slot, kept) = self.requests.take(endpoint.start(id, lane, Flags::INLINE));
+        let mut entry = Entry::<N>::default();
         let built = entry.set_inline_send(destination, header.with(Kind::Message, message).0, payload);
         built.expect("the inline size is within the entry's");
-        request::post::<N>(self.nic.queue(), &self.counters, entry, slot, true, batched);
+        *kept = entry;
+        self.post(&entry, slot, true, batched);
     }
 
     /// Posts a reserved packet: `length` bytes of its buffer, then `data`.
@@ -182,10 +189,11 @@ impl<N: Nic> Core<N> {
             introduction.emit().copy_to(self.tx.bytes(buffer, prefix));
         }
         let (to, length) = (connection.destination, prefix + length);
-        let Posted { entry, request } = &mut self.requests.slots[usize::from(slot)];
+        let mut entry = Entry::<N>::default();
         let inline = data.is_none()
-            && length <= self.settings.inline_size
+            && self.fits_inline(length)
             && entry.set_inline_send(to, header.0, &self.tx.bytes(buffer, prefix)[..length]).is_ok();
+        let Posted { entry: kept, request } = &mut self.requests.slots[usize::from(slot)];
         match data {
             None if inline => request.flags.insert(Flags::INLINE),
             Some(data) if length == 0 => entry.set_send(to, header.0, data, None),
@@ -194,7 +202,8 @@ impl<N: Nic> Core<N> {
         if inline || length == 0 {
             self.tx.release(std::mem::replace(&mut request.buffer, NO_BUFFER));
         }
-        request::post::<N>(self.nic.queue(), &self.counters, entry, slot, inline, batched);
+        *kept = entry;
+        self.post(&entry, slot, inline, batched);
     }
 
     #[inline(never)]
@@ -206,9 +215,7 @@ impl<N: Nic> Core<N> {
     pub(super) fn post_empty(&mut self, request: Request, header: Header, batched: bool) {
         let mut packet = Posted { entry: Entry::<N>::default(), request };
         self.make_empty(&mut packet, header);
-        let (slot, entry) = self.requests.take(packet.request);
-        *entry = packet.entry;
-        self.post_slot(slot, true, batched);
+        self.post_packet(&packet, batched);
     }
 
     /// Turns a packet that names the host's memory into a `Noop`, which leaves no hole.

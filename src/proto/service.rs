@@ -125,7 +125,7 @@ impl<N: Nic> Core<N> {
     pub fn wind_down(&mut self) -> bool {
         while let Some(completion) = self.nic.queue().poll() {
             if completion.is_send() {
-                self.handle_send_completion(completion);
+                self.handle_send_completion(completion.req_id, completion.status);
             }
         }
         self.run_chores();

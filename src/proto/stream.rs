@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 use efa_io::cq::UNKNOWN_AH;
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use zerocopy::{IntoBytes, transmute};
 
 use super::Core;
 use super::address::{Gid, Identity};
@@ -53,11 +54,25 @@ pub(super) fn tag(ah: u16, qp: u16, generation: u16) -> Tag {
     u64::from(ah) | u64::from(qp) << 16 | u64::from(generation) << 32
 }
 
+/// What the completion of a stream's next message says, but for the message id.
+#[derive(Clone, Copy, Debug, IntoBytes)]
+#[repr(C)]
+pub(super) struct Expected {
+    pub ah: u16,
+    pub qp: u16,
+    pub header: Header,
+}
+
+impl Expected {
+    #[inline(always)]
+    pub fn is(self, other: Self) -> bool {
+        let words: [u64; 2] = transmute!([self, other]);
+        words[0] == words[1]
+    }
+}
+
 pub(super) struct Stream<N: Nic> {
-    /// The header of the next message in order, with id 0.
-    pub expected: Header,
-    /// The address handle and queue pair number in its packets' completions.
-    pub source: (u16, u16),
+    pub expected: Expected,
     /// It is live and holds no packet.
     pub smooth: bool,
     pub state: State,
@@ -86,7 +101,7 @@ impl<N: Nic> Stream<N> {
     }
 
     fn tag(&self, ah: u16) -> Tag {
-        tag(ah, self.sender.qp, self.expected.generation())
+        tag(ah, self.sender.qp, self.expected.header.generation())
     }
 }
 
@@ -149,16 +164,16 @@ impl<N: Nic> Streams<N> {
     /// Gives the stream an address handle or takes it away, and files it accordingly.
     fn set_handle(&mut self, index: usize, handle: Option<N::Handle>, state: State) {
         if self.all[index].handle.is_some() {
-            self.untag(index, self.all[index].source.0);
+            self.untag(index, self.all[index].expected.ah);
         }
         let stream = &mut self.all[index];
-        stream.source.0 = handle.as_ref().map_or(UNKNOWN_AH, AddressHandle::number);
+        stream.expected.ah = handle.as_ref().map_or(UNKNOWN_AH, AddressHandle::number);
         (stream.handle, stream.state) = (handle, state);
         stream.update_smooth();
         if state == State::Closed {
             self.untag(index, UNKNOWN_AH);
         } else {
-            self.by_tag.insert(stream.tag(stream.source.0), index as u32);
+            self.by_tag.insert(stream.tag(stream.expected.ah), index as u32);
         }
     }
 }
@@ -201,15 +216,14 @@ impl<N: Nic> Core<N> {
         let (serial, generation) = loop {
             streams.next_serial = streams.next_serial.wrapping_add(1);
             let generation = (streams.next_serial % u32::from(Header::GENERATIONS.end)) as u16;
-            let taken = |&index: &u32| streams.all[index as usize].expected.generation() == generation;
+            let taken = |&index: &u32| streams.all[index as usize].expected.header.generation() == generation;
             if Header::GENERATIONS.contains(&generation) && !siblings.iter().any(taken) {
                 break (streams.next_serial, generation);
             }
         };
-        let expected = Header::default().with_generation(generation);
+        let header = Header::default().with_generation(generation);
         let index = streams.all.insert(Stream {
-            expected,
-            source: (UNKNOWN_AH, sender.qp),
+            expected: Expected { ah: UNKNOWN_AH, qp: sender.qp, header },
             smooth: false,
             state: State::Dormant,
             owes: None,
@@ -222,7 +236,7 @@ impl<N: Nic> Core<N> {
             handle: None,
             created: self.nic.now(),
             next_try: Duration::ZERO,
-            expected_before: expected,
+            expected_before: header,
         });
         siblings.push(index as u32);
         index

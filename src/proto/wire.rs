@@ -46,7 +46,8 @@ pub enum Kind {
 
 /// A packet's immediate: message id (bits 4:0), kind (7:5), generation (17:8) and sequence number
 /// (31:18). Generation 0 means that the payload starts with an [`Introduction`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, IntoBytes)]
+#[repr(transparent)]
 pub struct Header(pub u32);
 
 impl Header {

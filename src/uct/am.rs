@@ -9,7 +9,7 @@ use super::callbacks::token;
 use super::endpoint::Target;
 use super::iface::Common;
 use super::rma::local_range;
-use super::status::{Outcome, guard, run};
+use super::status::{Outcome, run};
 use super::{array, bytes};
 use crate::efa::DataPath;
 use crate::proto::wire::MESSAGE_IDS;
@@ -71,13 +71,11 @@ pub unsafe extern "C" fn short<Q: DataPath>(
 ) -> ucs_status_t {
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
-        let (target, message) = (Target::<Q>::peek(ep), Prefixed(header, bytes(payload, length as usize)));
-        let inline = || target.iface.with_core(|core| core.try_send_inline(target.id, id, &message));
-        if id < MESSAGE_IDS && guard(false, inline) {
-            UCS_OK
-        } else {
-            short_in_full::<Q>(ep, id, header, payload, length)
-        }
+        let message = Prefixed(header, bytes(payload, length as usize));
+        Target::<Q>::attempt(ep, |core, endpoint| {
+            id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
+        })
+        .unwrap_or_else(|| short_in_full::<Q>(ep, id, header, payload, length))
     }
 }
 

@@ -90,12 +90,26 @@ pub struct Target<'a, Q: DataPath> {
 }
 
 impl<'a, Q: DataPath> Target<'a, Q> {
-    /// The endpoint as it is, which the core may not know yet.
+    /// Runs the fast path of an operation, on an endpoint that the core may not know yet. Gives its
+    /// status, unless it is left to the full path.
     ///
     /// # Safety
-    /// `ep` is a live endpoint on an interface with this data path, which only this thread uses.
+    /// As for [`Self::of`].
     #[inline(always)]
-    pub unsafe fn peek(ep: uct_ep_h) -> Self {
+    pub unsafe fn attempt(
+        ep: uct_ep_h,
+        operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> bool,
+    ) -> Option<ucs_status_t> {
+        // SAFETY: the caller's promise.
+        let Self { iface, id } = unsafe { Self::peek(ep) };
+        let done = || iface.common.origin.is_here() && iface.with_core(|core| operation(core, id));
+        guard(Some(UCS_ERR_IO_ERROR), || done().then_some(UCS_OK))
+    }
+
+    /// # Safety
+    /// As for [`Self::of`].
+    #[inline(always)]
+    unsafe fn peek(ep: uct_ep_h) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
             let (ep, iface) = Ep::of(ep);
@@ -106,7 +120,7 @@ impl<'a, Q: DataPath> Target<'a, Q> {
     /// The endpoint, known to the core. A forked child gets a refusal.
     ///
     /// # Safety
-    /// As above.
+    /// `ep` is a live endpoint on an interface with this data path, which only this thread uses.
     #[inline(always)]
     pub unsafe fn of(ep: uct_ep_h) -> Outcome<Self> {
         // SAFETY: the caller's promise.

@@ -12,7 +12,7 @@ use super::callbacks::token;
 use super::endpoint::Target;
 use super::iface::Common;
 use super::md::Registration;
-use super::status::{Outcome, guard, run};
+use super::status::{Outcome, run};
 use super::{array, bytes};
 use crate::efa::DataPath;
 use crate::proto::{Fetch, MAX_SCATTER, Transfer};
@@ -105,10 +105,10 @@ pub unsafe extern "C" fn put_short<Q: DataPath>(
 ) -> ucs_status_t {
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
-        let (target, payload) = (Target::<Q>::peek(ep), bytes(data, length as usize));
-        let inline =
-            || target.iface.with_core(|core| core.try_put_inline(target.id, remote(address, key), payload));
-        if guard(false, inline) { UCS_OK } else { put_short_in_full::<Q>(ep, data, length, address, key) }
+        Target::<Q>::attempt(ep, |core, id| {
+            core.try_put_inline(id, remote(address, key), bytes(data, length as usize))
+        })
+        .unwrap_or_else(|| put_short_in_full::<Q>(ep, data, length, address, key))
     }
 }
 

@@ -142,8 +142,10 @@ fn takes_a_completion_only_in_the_phase_of_its_lap() {
 #[test]
 fn arming_counts_events_modulo_four() {
     let mut bench = Bench::<Narrow>::new(1);
+    bench.memory().completions[0][0] = u64::from(cq::FLAG_PHASE) << 24;
+    assert!(bench.engine.poll().is_some());
     for (events, sequence) in [(0, 0), (1, 1), (2, 3), (1, 0)] {
         bench.engine.arm(events);
-        assert_eq!(bench.memory().doorbells[2], cq::DOORBELL_ARM | sequence << 29);
+        assert_eq!(bench.memory().doorbells[2], cq::DOORBELL_ARM | sequence << 29 | 1);
     }
 }

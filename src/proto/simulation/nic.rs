@@ -91,7 +91,7 @@ pub struct Handles(RefCell<Vec<Weak<(u16, Gid)>>>);
 
 impl Handles {
     pub fn new(limit: usize) -> Self {
-        Self(RefCell::new(vec![Weak::new(); limit]))
+        Self(RefCell::new((0..limit).map(|_| Weak::new()).collect()))
     }
 
     pub fn live(&self) -> Vec<Handle> {
