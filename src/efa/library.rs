@@ -120,6 +120,17 @@ pub(super) fn library() -> Result<&'static Library, Problem> {
         .map_err(|error: libloading::Error| Problem::NoLibrary(error.to_string()))
 }
 
+/// Opens rdma-core at once if UCX comes with a renamed libibverbs, as in NIXL's wheel. Were UCX's
+/// modules to load the system's copy first, its own calls would be bound to the renamed one.
+pub fn open_ahead_of_a_bundled_copy() {
+    let hosts = loader::loaded("libuct");
+    let mut neighbours = hosts.iter().filter_map(|path| path.parent()?.read_dir().ok()).flatten().flatten();
+    if neighbours.any(|file| file.file_name().as_encoded_bytes().starts_with(b"libibverbs-")) {
+        // A failure is reported when devices are listed.
+        let _ = library();
+    }
+}
+
 /// Prefers a libefa that is loaded, then one beside the loaded libibverbs or libuct.
 fn open() -> Result<Handle, libloading::Error> {
     // SAFETY: libefa's initialiser only registers it with libibverbs.

@@ -24,7 +24,7 @@ pub use self::error::{Error, Problem};
 pub use self::fork::Origin;
 pub use self::handle::AddressHandle;
 pub use self::info::DeviceInfo;
-pub use self::library::{LibraryInfo, library_info};
+pub use self::library::{LibraryInfo, library_info, open_ahead_of_a_bundled_copy};
 pub use self::plan::{InlineSize, Plan, Wishes};
 pub use self::port::{BufferLayout, DataPath, Port};
 pub use self::queue_pair::QueuePair;

@@ -70,6 +70,7 @@ pub fn register(host: Host) {
     let plugin: &'static Plugin = Box::leak(Box::new(Plugin { host, md_ops: md::OPS.table() }));
     let host = &plugin.host;
     log::start(host);
+    efa::open_ahead_of_a_bundled_copy();
     let registration = Box::into_raw(Box::new(Registration {
         component: Component {
             name: c_name(NAME),
