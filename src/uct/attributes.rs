@@ -91,6 +91,8 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
             UCT_IFACE_FLAG_CB_SYNC,
             UCT_IFACE_FLAG_EP_CHECK,
             UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE,
+            UCT_IFACE_FLAG_ERRHANDLE_ZCOPY_BUF,
+            UCT_IFACE_FLAG_ERRHANDLE_REMOTE_MEM,
             UCT_IFACE_FLAG_INTER_NODE
         );
         if common.wakeup.is_some() {

@@ -23,7 +23,7 @@ const REGISTRATION_COST: ucs_linear_func_t = ucs_linear_func_t { c: 16e-6, m: 0.
 /// Ranks the device's name in UCX's topology as the `ib` component does.
 const NAME_PRIORITY: c_uint = 20;
 
-pub const OPS: MdOps = MdOps { close, query, mem_reg, mem_dereg, mkey_pack };
+pub const OPS: MdOps = MdOps { close, query, mem_advise, mem_reg, mem_dereg, mkey_pack };
 
 #[repr(C)]
 pub struct Domain {
@@ -37,6 +37,8 @@ pub struct Domain {
 /// What a `uct_mem_h` points to.
 pub struct Registration {
     pub region: Region,
+    /// It was registered for remote puts or gets.
+    remote: bool,
     /// Its key has been packed for invalidation.
     revocable: AtomicBool,
 }
@@ -118,9 +120,15 @@ unsafe extern "C" fn query(md: *mut Md, attr: *mut MdAttr) -> ucs_status_t {
             (Domain::of(md), &mut *attr)
         };
         let info = &domain.device.info;
-        let flags = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY | UCT_MD_FLAG_INVALIDATE;
+        let flags = UCT_MD_FLAG_REG
+            | UCT_MD_FLAG_NEED_MEMH
+            | UCT_MD_FLAG_NEED_RKEY
+            | UCT_MD_FLAG_INVALIDATE
+            | UCT_MD_FLAG_ADVISE;
         attr.flags = u64::from(flags | if domain.dmabuf { UCT_MD_FLAG_REG_DMABUF } else { 0 })
             | MD_FLAG_INVALIDATE_RMA;
+        // It allocates nothing, but callers take this for the largest buffer that they may use.
+        attr.max_alloc = u64::MAX;
         attr.access_mem_types = 1 << UCS_MEMORY_TYPE_HOST;
         attr.reg_mem_types =
             1 << UCS_MEMORY_TYPE_HOST | u64::from(info.cuda_addresses) << UCS_MEMORY_TYPE_CUDA;
@@ -132,6 +140,17 @@ unsafe extern "C" fn query(md: *mut Md, attr: *mut MdAttr) -> ucs_status_t {
         }
         Ok(UCS_OK)
     })
+}
+
+/// Registered pages are pinned, so there is nothing to prefetch.
+extern "C" fn mem_advise(
+    _md: *mut Md,
+    _memh: uct_mem_h,
+    _address: *mut c_void,
+    _length: usize,
+    _advice: c_uint,
+) -> ucs_status_t {
+    UCS_OK
 }
 
 unsafe extern "C" fn mem_reg(
@@ -163,6 +182,7 @@ unsafe extern "C" fn mem_reg(
                 Capabilities::all(),
             )
         };
+        let remote = flags & (UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET) != 0;
         let only_read = flags & (UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT) == 0;
         let region = register(true).or_else(|error| match error.problem.errno() {
             Some(libc::EFAULT) if only_read => register(false),
@@ -179,7 +199,9 @@ unsafe extern "C" fn mem_reg(
         })?;
         // SAFETY: UCX passes an output.
         unsafe {
-            *memh = Box::into_raw(Box::new(Registration { region, revocable: AtomicBool::new(false) })).cast()
+            *memh =
+                Box::into_raw(Box::new(Registration { region, remote, revocable: AtomicBool::new(false) }))
+                    .cast()
         };
         Ok(UCS_OK)
     })
@@ -195,8 +217,10 @@ unsafe extern "C" fn mem_dereg(_md: *mut Md, params: *const DeregParams) -> ucs_
         let mut completion = None;
         if has(DeregParams::FLAGS) && (*params).flags & DeregParams::FLAG_INVALIDATE != 0 {
             let given = has(DeregParams::COMPLETION).then(|| (*params).comp).filter(|comp| !comp.is_null());
-            completion =
-                Some(given.filter(|_| (*registration).revocable.load(Relaxed)).ok_or(UCS_ERR_INVALID_PARAM)?);
+            if !(*registration).revocable.load(Relaxed) {
+                return Err(if (*registration).remote { UCS_ERR_INVALID_PARAM } else { UCS_ERR_UNSUPPORTED });
+            }
+            completion = Some(given.ok_or(UCS_ERR_INVALID_PARAM)?);
         }
         drop(Box::from_raw(registration));
         // It is on the caller's stack, so it fires before we return.

@@ -90,6 +90,8 @@ impl InternalOps {
 pub struct MdOps {
     pub close: unsafe extern "C" fn(*mut Md),
     pub query: unsafe extern "C" fn(*mut Md, *mut MdAttr) -> ucs_status_t,
+    pub mem_advise:
+        unsafe extern "C" fn(*mut Md, uct_mem_h, *mut c_void, usize, std::ffi::c_uint) -> ucs_status_t,
     pub mem_reg:
         unsafe extern "C" fn(*mut Md, *mut c_void, usize, *const RegParams, *mut uct_mem_h) -> ucs_status_t,
     pub mem_dereg: unsafe extern "C" fn(*mut Md, *const DeregParams) -> ucs_status_t,
@@ -112,7 +114,7 @@ impl MdOps {
             Some(erase!(self.query)),
             absent, // mem_alloc
             absent, // mem_free
-            absent, // mem_advise
+            Some(erase!(self.mem_advise)),
             Some(erase!(self.mem_reg)),
             Some(erase!(self.mem_dereg)),
             absent, // mem_query
