@@ -33,6 +33,10 @@ use payload::Payload;
 const STALL_SECONDS: u32 = 120;
 /// A sample shorter than this is taken again if the kernel preempted it.
 const RETAKE_BELOW: Duration = Duration::from_millis(10);
+/// The built-in needs several laps of its large receive pool before it runs as it would alone.
+const WARM_RUNS: usize = 6;
+/// Longer runs are bound by memory in any case, and are not repeated that often.
+const WARM_LIMIT: Duration = Duration::from_millis(25);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
@@ -126,9 +130,15 @@ fn preemptions() -> libc::c_long {
     }
 }
 
-/// Runs the work once to warm the caches that the other columns have just used, then again.
+/// Runs the work until the caches have forgotten the other columns, and then measures it.
 fn sample(subject: &mut dyn Subject, meter: &mut Meter, counting: bool) -> Result<Sample> {
-    subject.run(meter)?;
+    let start = Instant::now();
+    for _ in 0..if counting { 1 } else { WARM_RUNS } {
+        subject.run(meter)?;
+        if start.elapsed() > WARM_LIMIT {
+            break;
+        }
+    }
     meter.counting = counting;
     for _ in 0..4 {
         let (start, before) = (Instant::now(), preemptions());

@@ -131,7 +131,7 @@ impl Table {
             .collect()
     }
 
-    /// The gain by size and work: bold below 1, and with a dagger where the plugin takes more trips.
+    /// The gain by size and work. docs/performance.md explains the marks.
     fn grid(&self) -> String {
         let series = self.series();
         let padded = |cells: Vec<String>| cells.into_iter().map(|cell| (cell, 12)).collect::<Vec<_>>();
@@ -141,10 +141,15 @@ impl Table {
             let cell = |points: &[(usize, &Measured)]| {
                 let (_, measured) = points.iter().find(|point| point.0 == size)?;
                 let (plugin, built_in) = (measured.get(&Column::Plugin)?, measured.get(&Column::BuiltIn)?);
-                let gain = plugin.gain_over(built_in)[1];
+                let [low, gain, high] = plugin.gain_over(built_in);
                 let bold = if gain < 1.0 { "**" } else { "" };
-                let dagger = if plugin.trips() > built_in.trips() * 1.1 { " †" } else { "" };
-                Some(format!("{bold}{}x{bold}{dagger}", short(gain)))
+                let about = if (low..=high).contains(&1.0) { "≈" } else { "" };
+                let trips = match plugin.trips() / built_in.trips() {
+                    1.1.. => " ↑",
+                    ..0.9 => " ↓",
+                    _ => "",
+                };
+                Some(format!("{about}{bold}{}x{bold}{trips}", short(gain)))
             };
             let cells = series.iter().map(|(_, points)| cell(points).unwrap_or_default());
             text += &line(&padded([Size(size).to_string()].into_iter().chain(cells).collect()));
