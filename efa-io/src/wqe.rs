@@ -69,11 +69,11 @@ impl Payload for [u8] {
         let (whole, tail) = self.as_chunks();
         let last = if tail.is_empty() { 0 } else { partial_word(tail) };
         for (index, word) in words.iter_mut().enumerate() {
-            let Some(bytes) = whole.get(index) else {
-                *word = last;
-                return;
+            *word = match whole.get(index) {
+                Some(bytes) => u64::from_le_bytes(*bytes),
+                None if index == whole.len() => last,
+                None => 0,
             };
-            *word = u64::from_le_bytes(*bytes);
         }
     }
 }

@@ -102,11 +102,7 @@ pub enum Unreachable {
         "the peer speaks srd protocol version {0} and this side {VERSION}; use one plugin release everywhere"
     )]
     Version(u8),
-    /// Different segment sizes.
-    #[error(
-        "the segment size is {0} here and {1} at the peer; give UCX_SRD_SEG_SIZE one value on both sides"
-    )]
-    Segment(u16, u16),
+
     /// One side would read or write where the other cannot.
     #[error("only one side has RDMA {0}; set UCX_SRD_RDMA_{0}=n on both")]
     Rdma(&'static str),
@@ -199,20 +195,17 @@ impl Address {
 
     /// Checks that all that UCP may do on a lane to `peer` works.
     ///
-    /// UCP sizes fragments, and picks put or get on an RMA lane, by the local interface alone. It
-    /// only makes such a lane to a peer that has some RDMA.
+    /// UCP makes an RMA lane to any peer that has some RDMA, and then picks put or get on it by the
+    /// local interface alone.
     pub fn check_reachable(&self, peer: &Self) -> Result<(), Unreachable> {
         let different = self.capabilities ^ peer.capabilities;
-        if self.segment != peer.segment {
-            Err(Unreachable::Segment(self.segment, peer.segment))
-        } else if self.capabilities.is_empty() || peer.capabilities.is_empty() {
+        let both = self.capabilities & peer.capabilities;
+        if self.capabilities.is_empty() || peer.capabilities.is_empty() {
             Ok(())
-        } else if let Some((name, _)) = different.iter_names().last() {
-            Err(Unreachable::Rdma(name))
-        } else if self.shared_capabilities(peer) != self.capabilities {
+        } else if self.shared_capabilities(peer) != both {
             Err(Unreachable::Generation)
         } else {
-            Ok(())
+            different.iter_names().last().map_or(Ok(()), |(name, _)| Err(Unreachable::Rdma(name)))
         }
     }
 }
@@ -256,10 +249,7 @@ mod tests {
         assert_eq!(ADDRESS.check_reachable(&with(Capabilities::empty(), 0)), Ok(()));
         assert_eq!(ADDRESS.check_reachable(&reader), Err(Unreachable::Rdma("WRITE")));
         assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0)), Err(Unreachable::Generation));
-        assert_eq!(
-            reader.check_reachable(&Address { segment: 512, ..reader }),
-            Err(Unreachable::Segment(8928, 512))
-        );
+        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::READ, 0)), Err(Unreachable::Generation));
     }
 
     proptest! {

@@ -62,7 +62,9 @@ impl<N: Nic> Core<N> {
     pub(super) fn admits_at_once(&self, id: EndpointId, need: Need) -> bool {
         let open = |endpoint: &Endpoint| {
             let connection = self.connections.get(endpoint.connection as usize);
-            endpoint.flags.is_empty()
+            // An RDMA has no order among messages, so in its endpoint's turn it needs no more care.
+            let in_turn = need.gate != Gate::SEND && endpoint.flags - Flags::PENDING == Flags::DISPATCHING;
+            (endpoint.flags.is_empty() || in_turn)
                 && connection.is_some_and(|connection| connection.is_open_for(need.gate))
         };
         self.requests.credits().saturating_sub(usize::from(need.slots) - 1) > self.reserve

@@ -42,13 +42,14 @@ impl Flushes {
         }
     }
 
-    /// Counts the end of an operation after which `age` flushes have started.
-    fn count(&mut self, age: u32) {
-        if age > 0 {
-            let index = self.markers.len() - age as usize;
-            self.markers[index].remaining -= 1;
-            self.covered -= 1;
-        }
+    /// Counts the end of an operation after which `age` flushes have started. Returns whether it was
+    /// the last of its marker.
+    #[inline(always)]
+    fn count(&mut self, age: u32) -> bool {
+        let Some(marker) = self.markers.get_mut(self.markers.len() - age as usize) else { return false };
+        marker.remaining -= 1;
+        self.covered -= 1;
+        marker.remaining == 0
     }
 
     fn pop_finished(&mut self) -> Option<Marker> {
@@ -109,29 +110,31 @@ impl<N: Nic> Core<N> {
         let endpoint = &mut self.endpoints[id.index()];
         endpoint.outstanding -= 1;
         if endpoint.watched {
-            self.advance_watchers(id, epoch);
+            let age = endpoint.epoch.wrapping_sub(epoch);
+            let finished = endpoint.queues.as_mut().is_some_and(|queues| queues.flushes.count(age));
+            if finished || endpoint.outstanding == 0 {
+                self.advance_watchers(id);
+            }
         }
     }
 
     #[inline(never)]
-    fn advance_watchers(&mut self, id: EndpointId, epoch: u32) {
-        let endpoint = &mut self.endpoints[id.index()];
-        if let Some(queues) = &mut endpoint.queues {
-            queues.flushes.count(endpoint.epoch.wrapping_sub(epoch));
-        }
+    fn advance_watchers(&mut self, id: EndpointId) {
         while let Some(queues) = &mut self.endpoints[id.index()].queues
             && let Some(marker) = queues.flushes.pop_finished()
         {
             self.push_event(Event::Complete(id, marker.completion, marker.status));
         }
         let endpoint = &mut self.endpoints[id.index()];
-        if endpoint.outstanding == 0 {
+        let unfenced = endpoint.outstanding == 0 && endpoint.flags.contains(Flags::FENCED);
+        if unfenced {
             endpoint.flags.remove(Flags::FENCED);
-            self.schedule(id);
         }
-        let endpoint = &mut self.endpoints[id.index()];
         let flushing = endpoint.queues.as_ref().is_some_and(|queues| !queues.flushes.markers.is_empty());
         endpoint.watched = flushing || endpoint.flags.contains(Flags::FENCED);
+        if unfenced {
+            self.schedule(id);
+        }
     }
 
     /// Holds back the endpoint's later operations until its earlier ones have completed.

@@ -153,7 +153,7 @@ fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
 /// Does the work that no completion carries. Returns how much.
 #[inline(never)]
 fn serve<H: Host>(host: &H) -> u32 {
-    let mut count = host.core(Core::run_timers);
+    let mut count = host.core(|core| if core.timers.is_empty() { 0 } else { core.run_timers() });
     // Callbacks can queue events without end, so those wait for the next call.
     for _ in 0..2 * host.core(|core| core.events.len()) {
         match host.core(Core::pop_event) {
@@ -164,7 +164,9 @@ fn serve<H: Host>(host: &H) -> u32 {
         }
         count += 1;
     }
-    count += host.core(Core::run_chores);
+    if host.core(|core| !core.chores.is_empty()) {
+        count += host.core(Core::run_chores);
+    }
     let (dispatched, unfinished) = dispatch(host);
     host.core(|core| {
         core.rx.replenish(&mut core.nic, 0);

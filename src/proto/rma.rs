@@ -9,6 +9,7 @@ use super::connection::Gate;
 use super::endpoint::EndpointId;
 use super::nic::Nic;
 use super::request::{Flags, Lane, Request, Reservation, Slot};
+use super::send::by_size;
 use super::wire::Header;
 use super::{Core, Entry, Token};
 
@@ -48,7 +49,11 @@ impl<N: Nic> Core<N> {
     #[inline(always)]
     pub fn try_put_inline(&mut self, id: EndpointId, remote: Remote, data: &[u8]) -> bool {
         if self.writes_inline(data.len()) && self.admits_at_once(id, need(Rdma::Write, 1, false)) {
-            self.put_inline(id, remote, data, false);
+            by_size::<N>(
+                data.len(),
+                #[inline(always)]
+                || self.put_inline(id, remote, data),
+            );
             return true;
         }
         false
@@ -62,7 +67,7 @@ impl<N: Nic> Core<N> {
         }
         if self.writes_inline(data.len()) {
             self.admit(id, need(Rdma::Write, 1, false))?;
-            self.put_inline(id, remote, data, self.endpoints[id.index()].batches());
+            self.put_inline(id, remote, data);
             return Ok(());
         }
         let reservation = self.reserve_put(id)?;
@@ -169,7 +174,8 @@ impl<N: Nic> Core<N> {
     }
 
     #[inline(always)]
-    fn put_inline(&mut self, id: EndpointId, remote: Remote, data: &[u8], batched: bool) {
+    fn put_inline(&mut self, id: EndpointId, remote: Remote, data: &[u8]) {
+        let batched = self.endpoints[id.index()].batches();
         let (slot, to) = self.start_rdma(id, Flags::empty(), NO_BUFFER, None);
         let mut entry = Entry::<N>::default();
         entry.set_inline_write(to, remote, data).expect("the inline size is within the entry's");

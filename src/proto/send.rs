@@ -23,6 +23,13 @@ pub(super) struct Bundle {
     capacity: usize,
 }
 
+/// Runs `post`, in a copy of its own for payloads that leave most of a wide entry zero.
+#[inline(always)]
+pub(super) fn by_size<N: Nic>(length: usize, mut post: impl FnMut()) {
+    #[expect(clippy::if_same_then_else, reason = "the compiler knows another bound in each")]
+    if Entry::<N>::INLINE > sq::NARROW_INLINE && length <= sq::NARROW_INLINE { post() } else { post() }
+}
+
 impl<N: Nic> Core<N> {
     /// Sends a message inline, if nothing at all is in the way. The endpoint may be unknown.
     #[inline(always)]
@@ -34,7 +41,11 @@ impl<N: Nic> Core<N> {
     ) -> bool {
         let fits = self.fits_inline(payload.length());
         if fits && self.admits_at_once(endpoint, Need::NOOP) {
-            self.send_inline(endpoint, id, payload, false);
+            by_size::<N>(
+                payload.length(),
+                #[inline(always)]
+                || self.send_inline(endpoint, id, payload, false),
+            );
             return true;
         }
         false
@@ -49,9 +60,28 @@ impl<N: Nic> Core<N> {
         payload: &(impl Payload + ?Sized),
     ) -> Result<(), Refusal> {
         let length = payload.length();
-        if self.try_append(endpoint, id, payload) {
-            return Ok(());
+        if !self.fits_inline(length)
+            && self.admits_at_once(endpoint, Need::PACKET)
+            && length <= self.limit(endpoint)
+        {
+            let reservation = self.reserve_admitted(endpoint);
+            self.copy_and_commit(reservation, id, payload);
+            Ok(())
+        } else if self.try_append(endpoint, id, payload) {
+            Ok(())
+        } else {
+            self.send_in_full(endpoint, id, payload)
         }
+    }
+
+    #[inline(never)]
+    fn send_in_full(
+        &mut self,
+        endpoint: EndpointId,
+        id: u8,
+        payload: &(impl Payload + ?Sized),
+    ) -> Result<(), Refusal> {
+        let length = payload.length();
         let accepted = self.check_length(endpoint, length)?;
         let flags = self.endpoints[endpoint.index()].flags;
         let has_company = flags.contains(EndpointFlags::DISPATCHING | EndpointFlags::PENDING);
@@ -68,22 +98,32 @@ impl<N: Nic> Core<N> {
             bundle.append(self.tx.bytes(reservation.buffer, 0), id, payload);
             self.turn.as_mut().expect("the endpoint is dispatching").bundle = Some(bundle);
         } else {
-            payload.copy_to(self.reserved_bytes(reservation));
-            self.commit(reservation, reservation.header.with(Kind::Message, id), length, None);
+            self.copy_and_commit(reservation, id, payload);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn copy_and_commit(&mut self, reservation: Reservation, id: u8, payload: &(impl Payload + ?Sized)) {
+        payload.copy_to(self.reserved_bytes(reservation));
+        self.commit(reservation, reservation.header.with(Kind::Message, id), payload.length(), None);
     }
 
     /// Takes a packet number and a buffer for a message that the host packs.
     #[inline(always)]
     pub fn reserve_message(&mut self, id: EndpointId) -> Result<Reservation, Refusal> {
         self.admit(id, Need::PACKET)?;
+        Ok(self.reserve_admitted(id))
+    }
+
+    #[inline(always)]
+    fn reserve_admitted(&mut self, id: EndpointId) -> Reservation {
         let endpoint = &mut self.endpoints[id.index()];
         let (connection, batched) = (endpoint.connection, endpoint.batches());
         let (header, lane) = self.connections[connection as usize].number();
         let buffer = self.tx.take();
         let (slot, _) = self.requests.take(Request { buffer, ..endpoint.start(id, lane, Flags::empty()) });
-        Ok(Reservation { slot, buffer, connection, header, batched })
+        Reservation { slot, buffer, connection, header, batched }
     }
 
     /// Sends the `length` bytes that the host has packed.

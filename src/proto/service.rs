@@ -145,6 +145,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// The next call into the host.
+    #[inline(always)]
     pub(super) fn pop_event(&mut self) -> Option<Event> {
         loop {
             let event = self.events.pop_front()?;
@@ -168,9 +169,6 @@ impl<N: Nic> Core<N> {
 
     /// Runs the timers that are due. Returns how many.
     pub(super) fn run_timers(&mut self) -> u32 {
-        if self.timers.is_empty() {
-            return 0;
-        }
         let (now, mut count) = (self.nic.now(), 0);
         while self.next_deadline().is_some_and(|deadline| deadline <= now)
             && let Some((_, timer)) = self.timers.pop_first()
@@ -211,6 +209,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// Notes at the end of a progress call what is left for the next one.
+    #[inline(always)]
     pub(super) fn settle(&mut self, dispatch_unfinished: bool) {
         let chores_can_run = !self.chores.is_empty() && self.requests.credits() > 0;
         self.ready = dispatch_unfinished || chores_can_run || !self.events.is_empty();

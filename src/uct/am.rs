@@ -98,12 +98,16 @@ pub unsafe extern "C" fn short_iov<Q: DataPath>(
     iov: *const uct_iov_t,
     count: usize,
 ) -> ucs_status_t {
-    run(|| {
-        // SAFETY: UCX passes our endpoint and the caller's pieces.
-        let (target, pieces) = unsafe { (Target::<Q>::of(ep)?, array(iov, count)) };
-        let length = pieces.iter().map(piece_length).fold(0, usize::saturating_add);
-        send(&target, id, &Gathered { pieces, length })
-    })
+    // SAFETY: UCX passes our endpoint and the caller's pieces.
+    unsafe {
+        let pieces = array(iov, count);
+        let message =
+            Gathered { pieces, length: pieces.iter().map(piece_length).fold(0, usize::saturating_add) };
+        Target::<Q>::attempt(ep, |core, endpoint| {
+            id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
+        })
+        .unwrap_or_else(|| run(|| send(&Target::<Q>::of(ep)?, id, &message)))
+    }
 }
 
 pub unsafe extern "C" fn bcopy<Q: DataPath>(

@@ -128,13 +128,12 @@ fn the_segment_size_bounds_a_packet() {
 }
 
 #[test]
-fn peers_with_different_segment_sizes_are_unreachable_and_safe() {
+fn peers_with_different_segment_sizes_share_the_smaller() {
     Setup::new().run(|| {
         let (large, small) = (Node::new(0), Node::with(1, &[("SRD_SEG_SIZE", "1k")]));
         for (from, to) in [(&small, &large), (&large, &small)] {
-            assert!(from.reaches(&to.address(), false).unwrap_err().contains("SEG_SIZE"));
+            assert_eq!(from.reaches(&to.address(), false), Ok(()));
         }
-        // UCP does not always ask before it connects.
         let sender = large.connected(&small, 0);
         assert_eq!(sender.try_send(Am::Bcopy, 2000, None), Status::INVALID_PARAM);
         assert!(expect_log(&["efa_0", "SEG_SIZE"]).iter().any(|line| line.level == Level::Error));
