@@ -4,9 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 use efa_io::cq::status;
-use efa_io::sq::NARROW_INLINE;
 use efa_io::wqe::{Destination, Wqe};
 use rustc_hash::FxHashMap;
 
@@ -89,8 +87,7 @@ impl<N: Nic> Core<N> {
             _ => Header::default().with(kind, 0),
         };
         let introduction = Introduction { gid: own.gid, qkey: own.qkey, conn_sn: stream.conn_sn };
-        let payload: ArrayVec<u8, NARROW_INLINE> =
-            introduction.emit().into_iter().chain(to.qkey.to_le_bytes()).collect();
+        let payload = introduction.emit_reply(to.qkey);
         stream.owes = None;
 
         let (slot, _) = self.requests.take(Request::bare(0, Lane::Rdma, Flags::CONTROL | Flags::REPLY));

@@ -159,6 +159,14 @@ impl Introduction {
         })
     }
 
+    /// The payload of an `Accept` or `Probe`, which echoes the qkey of the one that it answers.
+    pub fn emit_reply(self, echo: u32) -> [u8; INTRODUCTION_LEN + 4] {
+        let mut bytes = [0; INTRODUCTION_LEN + 4];
+        bytes[..INTRODUCTION_LEN].copy_from_slice(&self.emit());
+        bytes[INTRODUCTION_LEN..].copy_from_slice(&echo.to_le_bytes());
+        bytes
+    }
+
     /// Splits a packet into its introduction and the rest.
     pub fn parse(packet: &[u8]) -> Option<(Self, &[u8])> {
         let (packed, rest) = PackedIntroduction::read_from_prefix(packet).ok()?;
