@@ -95,7 +95,7 @@ fn ucp_learns_of_a_killed_peer_idle_or_busy() {
             let hold = disturb(Fault::hold().to_host(1));
             let start = || {
                 [
-                    to_b.tag_send(all, 1),
+                    to_b.tag_send_sync(all, 1),
                     to_b.put(all, b_address, &b_key),
                     to_b.get(all, b_address, &b_key),
                     to_b.flush(),
@@ -105,7 +105,8 @@ fn ucp_learns_of_a_killed_peer_idle_or_busy() {
             b.kill();
             drop(hold);
             until("the endpoint fails", || !to_b.errors().is_empty());
-            requests.iter().flatten().for_each(|request| assert!(outcome(request).is_error()));
+            let outcomes: Vec<_> = requests.iter().flatten().map(outcome).collect();
+            assert!(outcomes.iter().all(|status| status.is_error()), "{outcomes:?}");
             local.buffer().write(0, &[0; 4096]);
             complete(to_c.get(all, c_address, &c_key));
             expect_bytes(&local.buffer().to_vec(), &pattern(1, 1 << 20));
