@@ -29,25 +29,36 @@ pub trait Link {
     fn sending(&self) -> usize;
     /// Whether the receiver awaits a message.
     fn receiving(&self) -> bool;
+    /// Whether an operation has failed without a panic.
+    fn has_failed(&self) -> bool {
+        false
+    }
 }
 
-/// Polls both sides until they are idle.
 #[inline(always)]
-fn drain(link: &mut impl Link) {
+fn has_ended(link: &impl Link) -> bool {
+    !link.receiving() && link.sending() == 0
+}
+
+/// Polls both sides until they are idle. Returns whether the burst has ended.
+#[inline(always)]
+fn drain(link: &mut impl Link) -> bool {
     while link.poll_receiver() + link.poll_sender() > 0 {}
+    has_ended(link)
 }
 
 /// Polls the receiver until it has its messages, and the sender until it has the completions of
-/// the `wqes` just done, so that no column pays for a needless empty poll.
+/// the `wqes` just done, so that no column pays for a needless empty poll. Returns as [`drain`].
 #[inline(always)]
-fn collect(link: &mut impl Link, wqes: usize) {
+fn collect(link: &mut impl Link, wqes: usize) -> bool {
     let mut reaped = 0;
     loop {
         let received = if link.receiving() { link.poll_receiver() } else { 0 };
         let sent = if reaped < wqes || link.sending() > 0 { link.poll_sender() } else { 0 };
         reaped += sent;
-        if received + sent == 0 {
-            return;
+        let ended = has_ended(link);
+        if ended && reaped >= wqes || received + sent == 0 {
+            return ended;
         }
     }
 }
@@ -67,12 +78,8 @@ pub fn run_bursts(
         let wqes = meter.step();
         meter.window(|| {
             // If the device had nothing to do, a handshake may be waiting on either side.
-            if drains || wqes == 0 {
-                drain(link)
-            } else {
-                collect(link, wqes)
-            }
-            if link.sending() == 0 && !link.receiving() {
+            let done = if drains || wqes == 0 { drain(link) } else { collect(link, wqes) };
+            if done {
                 ended += 1;
                 if ended < count {
                     link.post(burst);
@@ -87,7 +94,7 @@ pub fn run_bursts(
 /// or waits, and in which the device works at its limited rate.
 fn run_stream(link: &mut impl Link, meter: &mut Meter, message: &'static [Piece], outstanding: usize) {
     let (mut posted, mut clock) = (0, Duration::ZERO);
-    while posted < STREAM_MESSAGES || link.sending() > 0 || link.receiving() {
+    while posted < STREAM_MESSAGES || !has_ended(link) {
         let mut events = 0;
         let host = meter.window(|| {
             events = link.poll_receiver() + link.poll_sender();
@@ -117,6 +124,7 @@ pub fn settle(link: &mut impl Link, meter: &mut Meter) {
     while meter.step() > 0 {
         drain(link);
     }
+    assert!(!link.has_failed(), "an operation failed");
 }
 
 /// Sends one burst of fresh, distinct messages, and compares every byte.

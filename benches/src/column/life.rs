@@ -1,7 +1,10 @@
 //! What interfaces and endpoints cost to create and to keep.
 
-use anyhow::Result;
+use std::fs;
+
+use anyhow::{Context, Result};
 use efa_fabric::Fabric;
+use rustix::mm::{Advice, madvise};
 use ucx_client::{
     Status,
     uct::{Device, Ep, Iface, IfaceParams, Worker},
@@ -19,6 +22,19 @@ use crate::case::Life;
 const ENDPOINTS: usize = 10_000;
 const IDLE_CALLS: usize = 10_000;
 
+/// The real driver maps every page of a ring at once. The software device's are ordinary shared
+/// memory, whose first touch would cost more than a whole first message.
+fn populate_rings() -> Result<()> {
+    for line in fs::read_to_string("/proc/self/maps")?.lines().filter(|line| line.contains("memfd:efa-sim")) {
+        let [start, end, access] = line.split([' ', '-']).take(3).collect::<Vec<_>>()[..] else { continue };
+        let (start, end) = (usize::from_str_radix(start, 16)?, usize::from_str_radix(end, 16)?);
+        let advice = if access == "r" { Advice::LinuxPopulateRead } else { Advice::LinuxPopulateWrite };
+        // SAFETY: populating a mapping changes none of its bytes.
+        unsafe { madvise(start as *mut _, end - start, advice) }.context("cannot populate a ring")?;
+    }
+    Ok(())
+}
+
 /// Fresh interfaces, on which each message creates its own endpoint.
 struct Newcomers {
     eps: Vec<Ep>,
@@ -31,6 +47,7 @@ impl Newcomers {
     fn open(devices: &[Device], inbox: &'static Inbox) -> Result<Self> {
         let sides = Sides::open_on(devices)?;
         sides.deliver_to(inbox)?;
+        populate_rings()?;
         Ok(Self { eps: Vec::with_capacity(ENDPOINTS + 1), address: sides.receiver.address(), sides, inbox })
     }
 

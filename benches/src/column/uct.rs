@@ -76,6 +76,14 @@ struct Sender {
     queued: Cell<usize>,
 }
 
+impl Sender {
+    #[inline(always)]
+    fn outstanding(&self) -> sys::uct_completion_t {
+        // SAFETY: the completion is never freed, and only this thread uses it.
+        unsafe { *self.completion }
+    }
+}
+
 /// A message on a pending queue.
 #[repr(C)]
 struct Request {
@@ -303,10 +311,11 @@ impl harness::Link for Link {
 
     #[inline]
     fn sending(&self) -> usize {
-        // SAFETY: the completion is never freed, and only this thread uses it.
-        let completion = unsafe { &*self.sender.completion };
-        assert!(completion.status == Status::OK, "an operation failed");
-        completion.count as usize - 1 + self.sender.queued.get()
+        self.sender.outstanding().count as usize - 1 + self.sender.queued.get()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.sender.outstanding().status != Status::OK
     }
 
     #[inline]
