@@ -13,6 +13,7 @@ bench: bench-tools
 bench-report: bench-tools
 	$(with_mpi) $(srd_bench) report docs/performance.md
 
+test: bench-guard
 bench-guard: all
 	$(srd_bench) guard benches/budget.txt
 

@@ -83,11 +83,11 @@ impl Link for Newcomers {
     }
 }
 
-/// Bytes that `malloc` has handed out.
+/// Bytes that `malloc` has handed out. `mallinfo2` would not link on glibc before 2.33.
 fn heap() -> usize {
     // SAFETY: the call only reads the allocator's totals.
-    let totals = unsafe { libc::mallinfo2() };
-    totals.uordblks + totals.hblkhd
+    let totals = unsafe { libc::mallinfo() };
+    (totals.uordblks + totals.hblkhd) as usize
 }
 
 pub struct Probe {
