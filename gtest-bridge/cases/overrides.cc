@@ -1,5 +1,10 @@
-// Replaces three helpers of the suite. The build makes the originals weak.
+// Replaces a few helpers of the suite. The build makes the originals weak.
+#include <ucp/test_ucp_tag.h>
 #include <uct/uct_test.h>
+
+extern "C" {
+#include <ucp/core/ucp_worker.h>
+}
 
 #include <net/if.h>
 
@@ -23,4 +28,13 @@ bool is_interface_usable(struct ifaddrs *ifa)
 bool uct_test::has_ib() const
 {
     return has_rc_or_dc() || has_ud() || has_srd();
+}
+
+// Upstream first sleeps for 10 ms, which comes to half an hour in the tag transfer suite.
+void test_ucp_tag::wait_for_unexpected_msg(ucp_worker_h worker, double sec)
+{
+    const ucs_time_t deadline = ucs::get_deadline(sec);
+    while (ucp_tag_unexp_is_empty(&worker->tm) && (ucs_get_time() < deadline)) {
+        progress();
+    }
 }

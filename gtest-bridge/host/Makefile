@@ -36,6 +36,7 @@ $(call objects,$(upstream) $(wildcard cases/*.cc)): extra := -include objects/co
 # Filling and checking buffers is most of the time of the transfer cases.
 $(call objects,$(suite)/common/mem_buffer.cc): extra := -O2
 # Makes way for cases/overrides.cc.
-$(call objects,$(suite)/common/test_helpers.cc $(suite)/uct/uct_test.cc): then = && objcopy --weaken $@
+$(call objects,$(addprefix $(suite)/,common/test_helpers.cc uct/uct_test.cc ucp/test_ucp_tag.cc)): \
+  then = && objcopy --weaken $@
 
 -include $(wildcard objects/cases/*.d)
