@@ -73,7 +73,7 @@ for client; do
     nixl)
       check "NIXL" nixl
       check "NIXL with its progress thread" nixl --progress-thread
-      NIXL_UCX_SGL_ENABLE=1 NIXL_UCX_DEEPBIND=1 check "NIXL with scatter-gather lists and deep binding" nixl
+      NIXL_UCX_SGL_ENABLE=1 check "NIXL with scatter-gather lists" nixl
       ;;
     *) die "Unknown client '$client'; choose among openmpi, mpich and nixl." ;;
   esac

@@ -48,7 +48,7 @@ pub fn path_list(name: &str) -> Vec<PathBuf> {
 }
 
 /// Sets such a variable for `command`.
-pub fn set_path_list(command: &mut Command, name: &str, entries: &[PathBuf]) -> Result<()> {
+fn set_path_list(command: &mut Command, name: &str, entries: &[PathBuf]) -> Result<()> {
     match entries {
         [] => command.env_remove(name),
         _ => command.env(name, env::join_paths(entries).with_context(|| format!("cannot set {name}"))?),

@@ -81,7 +81,7 @@ fn probe(ucx: &UcxOption, srd: Srd, nics: usize) -> Result<Finished<Findings>> {
     ucx.pass_to(&mut command);
     launch::load_into(&mut command, srd, None)?;
     if srd == Srd::Plugin {
-        defaults::apply(&mut command, srd, nics)?;
+        defaults::apply(&mut command, srd, nics);
         command.arg("--open").env("UCX_LOG_LEVEL", env::var_os("UCX_LOG_LEVEL").unwrap_or("diag".into()));
     }
     Agent::start(command)?.finish()

@@ -2,8 +2,6 @@
 
 use std::{env, fs, path::PathBuf, process::Command};
 
-use anyhow::Result;
-
 use crate::launch::{self, Srd};
 
 /// Each setting's names, of which the first is set, and its value.
@@ -21,7 +19,7 @@ const DOMAINS_PER_COMPONENT: usize = 16;
 /// UCP overruns a table past 64 memory domains; 16 are left for shared memory, TCP and GPUs.
 const DOMAINS_FOR_NICS: usize = 48;
 
-pub fn apply(command: &mut Command, srd: Srd, nics: usize) -> Result<DomainLimit> {
+pub fn apply(command: &mut Command, srd: Srd, nics: usize) -> DomainLimit {
     let files = SettingFiles::read();
     for (names, value) in MPI {
         let in_arguments =
@@ -35,15 +33,7 @@ pub fn apply(command: &mut Command, srd: Srd, nics: usize) -> Result<DomainLimit
     if domain_limit == DomainLimit::Raise {
         command.env(DOMAIN_LIMIT, nics.to_string());
     }
-
-    // A NIXL that binds its UCX deeply hides it from a preloaded library.
-    if srd == Srd::Plugin && env::var_os("NIXL_UCX_DEEPBIND").is_some() {
-        let mut directory = launch::library(launch::PLUGIN)?;
-        directory.pop();
-        let directories = [launch::path_list("UCX_PLUGIN_PATH"), vec![directory]].concat();
-        launch::set_path_list(command, "UCX_PLUGIN_PATH", &directories)?;
-    }
-    Ok(domain_limit)
+    domain_limit
 }
 
 pub fn unused_nics(nics: usize) -> String {

@@ -56,7 +56,7 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
         Some(fabric) => fabric.config().hosts[host].nics,
         None => fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count),
     };
-    if defaults::apply(&mut command, srd, nics)? == defaults::DomainLimit::Unsafe {
+    if defaults::apply(&mut command, srd, nics) == defaults::DomainLimit::Unsafe {
         eprintln!("ucx-srd: {}; {}", defaults::unused_nics(nics), defaults::UNUSED_NICS_FIX);
     }
 
