@@ -44,6 +44,7 @@ selftest() {
 # UCP in a program that links UCX. Usage: perftest UCX RDMA_CORE PROFILE
 perftest() {
   use "$1" "$2"
+  LD_LIBRARY_PATH+=:$ucx
   UCX_LOG_LEVEL=debug ucx-srd run --sim --profile "$3" --seed 1 --counters="$scratch/counters" -- \
     scripts/perftest.sh -t tag_bw -s 200000 -n 200 -w 0 >"$scratch/output"
   grep -qE 'inline_wqes' "$scratch/output" || die "The plugin logged no counters."

@@ -33,7 +33,7 @@ impl Link {
     pub fn exchange<T: Serialize + DeserializeOwned>(
         &mut self,
         value: &T,
-        mut idle: impl FnMut() -> Result<()>,
+        mut idle: impl FnMut(),
     ) -> Result<T> {
         let line = serde_json::to_string(value)? + "\n";
         self.socket.write_all(line.as_bytes()).ok().context(OTHER_SIDE_STOPPED)?;
@@ -44,7 +44,7 @@ impl Link {
                 return serde_json::from_slice(&line).ok().context(NOT_A_SELFTEST);
             }
             ensure!(start.elapsed() < PATIENCE, "the other side said nothing for {PATIENCE:?}");
-            idle()?;
+            idle();
             thread::yield_now();
             self.receive()?;
         }

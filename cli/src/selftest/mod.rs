@@ -102,7 +102,8 @@ fn run_stage(options: &Options, stage: Stage, meeting: &mut Meeting) -> Result<F
     }
 
     let mut sides = agents.into_iter().map(Agent::finish).collect::<Result<Vec<Finished<Answer>>>>()?;
-    let log = sides.iter().flat_map(|side| side.log.clone()).collect();
+    let mut log: Vec<String> = sides.iter().flat_map(|side| side.log.clone()).collect();
+    log.dedup();
     sides.sort_by_key(|side| {
         failure(&side.answer).map_or(2, |error| u8::from(error.contains(OTHER_SIDE_STOPPED)))
     });

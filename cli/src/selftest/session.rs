@@ -59,7 +59,7 @@ pub struct Session {
 impl Session {
     pub fn connect(side: u8, iface: &Iface, mut link: Link) -> Result<Self> {
         let ours = iface.address();
-        let (device, theirs) = link.exchange(&(ours.device, ours.iface), || Ok(()))?;
+        let (device, theirs) = link.exchange(&(ours.device, ours.iface), || ())?;
         let address = Address { device, iface: theirs };
         iface
             .reaches(&address, false)
@@ -73,21 +73,12 @@ impl Session {
 
     /// Swaps values with the other side, and so waits until it has come as far.
     pub fn exchange<T: Serialize + for<'a> Deserialize<'a>>(&self, value: &T) -> Result<T> {
-        self.link.borrow_mut().exchange(value, || {
-            self.iface().worker().progress();
-            self.check_endpoint()
-        })
+        // After the last exchange the other side may be gone, so the endpoint's state says nothing here.
+        self.link.borrow_mut().exchange(value, || _ = self.iface().worker().progress())
     }
 
     pub fn barrier(&self) -> Result<()> {
         self.exchange(&())
-    }
-
-    fn check_endpoint(&self) -> Result<()> {
-        match self.iface().errors().first() {
-            Some((_, status)) => bail!("the endpoint failed: {status}"),
-            None => Ok(()),
-        }
     }
 
     /// Progresses until `done`. Short waits make no system call, so that timings hold none.
@@ -98,7 +89,9 @@ impl Session {
                 break;
             }
             if self.iface().worker().progress() == 0 && spins % 256 == 0 || spins % 65536 == 0 {
-                self.check_endpoint()?;
+                if let Some((_, status)) = self.iface().errors().first() {
+                    bail!("the endpoint failed: {status}");
+                }
                 self.link.borrow_mut().receive()?;
                 let waited = start.get_or_insert_with(Instant::now).elapsed();
                 ensure!(waited < PATIENCE, "still waiting for {what} after {PATIENCE:?}");

@@ -106,13 +106,13 @@ pub enum Answer {
 pub fn run(&Options { stage, side, ref device, ref ucx }: &Options) -> Result<Answer> {
     let mut link = Link::from_standard_input()?;
     let hello = |side| (env!("CARGO_PKG_VERSION").to_owned(), stage, side);
-    let same_test = link.exchange(&hello(side), || Ok(()))? == hello(1 - side);
+    let same_test = link.exchange(&hello(side), || ())? == hello(1 - side);
     ensure!(same_test, "the other side runs another version of ucx-srd, or has other options");
 
     ucx.load()?;
     let component = if stage.srd() == Srd::Plugin { "srd" } else { "ib" };
     let device = session::find_device(component, device.as_deref());
-    if stage.srd() == Srd::Builtin && !(link.exchange(&device.is_ok(), || Ok(()))? && device.is_ok()) {
+    if stage.srd() == Srd::Builtin && !(link.exchange(&device.is_ok(), || ())? && device.is_ok()) {
         return Ok(Answer::Unavailable("this UCX has none for the device".into()));
     }
     let session = Rc::new(Session::connect(side, &session::open(&device?)?, link)?);
