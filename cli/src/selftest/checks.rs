@@ -1,17 +1,13 @@
 //! Every operation at its boundary sizes. Both sides run the same code, each aiming at the other.
 
-use std::{
-    cell::{Cell, RefCell},
-    ops::Range,
-    rc::Rc,
-};
+use std::{cell::RefCell, ops::Range, rc::Rc};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 use ucx_client::{
     Buffer, Status, sys,
-    uct::{Completion, Iov, Pending, Region, Rkey, Sgl},
+    uct::{Completion, Iov, Region, Rkey, Sgl},
 };
 
 use super::{link::PATIENCE, session::Session};
@@ -350,27 +346,8 @@ impl<'s> Checks<'s> {
         describe(&ranges)
     }
 
-    /// Sends faster than the queue drains, so that a pending request has to finish the burst.
     fn pending_burst(&self) -> Covered {
-        let (session, next) = (self.session.clone(), Rc::new(Cell::new(0)));
-        let counter = next.clone();
-        let send_the_rest = move || {
-            while counter.get() < BURST {
-                match session.ep.am_short(AM_ID, counter.get(), &[]) {
-                    Status::OK => counter.set(counter.get() + 1),
-                    status => return status,
-                }
-            }
-            Status::OK
-        };
-        let request = Pending::new(send_the_rest.clone());
-        while send_the_rest() == Status::NO_RESOURCE && self.session.ep.pending_add(&request) == Status::BUSY
-        {
-        }
-        let sent = self.session.wait("the pending request", || next.get() == BURST);
-        self.session.ep.pending_purge();
-        sent?;
-
+        self.session.burst(AM_ID, BURST, |number| number)?;
         for (number, message) in (0u64..).zip(self.take_messages(BURST as usize)?) {
             ensure!(message == number.to_ne_bytes(), "message {number} is out of order");
         }

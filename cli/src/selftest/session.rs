@@ -1,12 +1,17 @@
 //! One side's interface, connected to the other side's.
 
-use std::{cell::RefCell, thread, time::Instant};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    thread,
+    time::Instant,
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use ucx_client::{
     Status,
-    uct::{self, Address, Completion, Device, Ep, Iface, IfaceParams, Worker},
+    uct::{self, Address, Completion, Device, Ep, Iface, IfaceParams, Pending, Worker},
     vfs,
 };
 
@@ -109,6 +114,31 @@ impl Session {
             status != Status::NO_RESOURCE
         })?;
         Ok(status.check("the call")?)
+    }
+
+    /// Sends 8-byte messages back to back. As in UCP, what does not fit goes out from the pending queue.
+    pub fn burst(self: &Rc<Self>, id: u8, count: u64, header: fn(u64) -> u64) -> Result<()> {
+        let sent = Rc::new(Cell::new(0));
+        let (session, next) = (self.clone(), sent.clone());
+        let send_the_rest = move || {
+            while next.get() < count {
+                match session.ep.am_short(id, header(next.get()), &[]) {
+                    Status::OK => next.set(next.get() + 1),
+                    status => return status,
+                }
+            }
+            Status::OK
+        };
+        let request = Pending::new(send_the_rest.clone());
+        loop {
+            match send_the_rest() {
+                Status::NO_RESOURCE if self.ep.pending_add(&request) == Status::BUSY => {}
+                Status::NO_RESOURCE => break,
+                status => return Ok(status.check("am_short")?),
+            }
+        }
+        self.wait("the pending request", || sent.get() == count)
+            .inspect_err(|_| drop(self.ep.pending_purge()))
     }
 
     pub fn complete(&self, done: &Completion) -> Result<()> {

@@ -14,6 +14,7 @@ use super::session::Session;
 const AM_ID: u8 = 6;
 const WARM_UP: Duration = Duration::from_millis(100);
 const MEASURED: Duration = Duration::from_millis(500);
+const BURST: u64 = 16_384;
 /// What a message asks of side 0.
 const NOTHING: u64 = 0;
 const ANSWER: u64 = 1;
@@ -26,7 +27,7 @@ pub struct Timing {
     pub messages_per_second: f64,
 }
 
-pub fn run(session: &Session) -> Result<Timing> {
+pub fn run(session: &Rc<Session>) -> Result<Timing> {
     let asked = Rc::new(Cell::new(NOTHING));
     let latest = asked.clone();
     session.iface().on_am(AM_ID, move |message| {
@@ -59,13 +60,13 @@ pub fn run(session: &Session) -> Result<Timing> {
 
     let (start, mut streamed) = (Instant::now(), 0);
     while streamed == 0 || start.elapsed() < MEASURED {
-        (0..1024).try_for_each(|_| send(NOTHING))?;
-        streamed += 1024;
+        session.burst(AM_ID, BURST, |_| NOTHING)?;
+        streamed += BURST;
     }
     round_trips(Duration::ZERO)?;
     let timing = Timing {
         latency_us: times[times.len() / 2].as_secs_f64() / 2.0 * 1e6,
-        messages_per_second: f64::from(streamed) / start.elapsed().as_secs_f64(),
+        messages_per_second: streamed as f64 / start.elapsed().as_secs_f64(),
     };
     send(STOP)?;
     session.exchange(&timing)?;
