@@ -10,6 +10,7 @@ A row is WORK[-SIZE][-xBURST][-OPTION]..., such as uct-am-64-x16-wide or ucp-put
   WORK    uct-{am,put,get}  ucp-{tag,am,stream,put,get}  mpi-{pingpong,alltoall}
           life-{open,connect,first,idle,heap,pinned}
   OPTION  wide            128-byte entries
+          verbs           the plugin's verbs data path
           drain           poll both sides until they are idle, not only until the work is in
           reorder         the device reorders
           bcopy, zcopy    UCT: this call, not the first of short, bcopy and zcopy that fits
@@ -128,6 +129,7 @@ pub struct Case {
     pub endpoints: usize,
     pub call: Option<Call>,
     pub wide: bool,
+    pub verbs: bool,
     pub drain: bool,
     pub reorder: bool,
     pub peer: bool,
@@ -173,6 +175,7 @@ impl Case {
         let sized = !matches!(self.work, Work::Life(_));
         match word {
             "wide" => self.wide = true,
+            "verbs" => self.verbs = true,
             "drain" if uct || ucp => self.drain = true,
             "reorder" if self.work == Work::Uct(Verb::Send) || ucp => self.reorder = true,
             "bcopy" if uct => self.call = Some(Call::Bcopy),
@@ -235,6 +238,7 @@ impl FromStr for Case {
             endpoints: 1,
             call: None,
             wide: false,
+            verbs: false,
             drain: false,
             reorder: false,
             peer: false,

@@ -94,6 +94,7 @@ impl Process {
         if column == Column::Plugin {
             preload.push(built("libuct_srd.so")?);
             command.envs(case.wide.then_some(("UCX_SRD_INLINE_SIZE", "max")));
+            command.envs(case.verbs.then_some(("UCX_SRD_DIRECT", "n")));
         }
         command.env_remove("UCX_PLUGIN_PATH").env("LD_PRELOAD", env::join_paths(preload)?);
         let wqe_rate = case.limited.then_some(LIMITED_RATE);

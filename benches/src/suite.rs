@@ -94,7 +94,8 @@ fn odd_rows() -> Vec<Row> {
         uct-am-8-x2 uct-am-8-x7 uct-am-8-x17 uct-am-8-x200 uct-am-8-x64-reorder uct-am-1k-x64-reorder \
         uct-put-8 uct-put-81-x7-wide uct-put-777-x33 uct-get-8 uct-get-5000-x3-zcopy \
         ucp-tag-24-x5 ucp-tag-25-x5 ucp-tag-100-x300 ucp-tag-3000-x17 ucp-tag-9000-x17 ucp-tag-50000-x3 \
-        ucp-tag-8-x64-peer ucp-am-777-x9 ucp-stream-12345-x5 ucp-put-100-x7 ucp-get-100-x7";
+        ucp-tag-8-x64-peer ucp-am-777-x9 ucp-stream-12345-x5 ucp-put-100-x7 ucp-get-100-x7 \
+        uct-am-8-verbs uct-am-8-x64-verbs uct-put-4k-x64-zcopy-verbs";
     names.split_whitespace().map(|name| row(name, NO_SLOWER)).collect()
 }
 
