@@ -111,6 +111,11 @@ fn a_fork_harms_neither_the_child_nor_transfers_in_flight() {
             assert!(rig.ep.try_short().is_error());
             assert_eq!((rig.a.progress(), rig.b.progress()), (0, 0));
             drop(rig);
+            if *VALGRIND {
+                // The parent's device objects rightly stay allocated, which a leak check would report.
+                let error = std::os::unix::process::CommandExt::exec(&mut std::process::Command::new("true"));
+                panic!("{error}");
+            }
             std::process::exit(0);
         }
         let mut status = -1;

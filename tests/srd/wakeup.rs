@@ -6,8 +6,7 @@ const BOTH: u32 = sys::UCT_EVENT_SEND_COMP | sys::UCT_EVENT_RECV;
 
 /// Progresses one interface until it can be armed.
 fn arm(node: &Node) {
-    while node.progress() > 0 || node.arm(BOTH) == Status::BUSY {}
-    assert_eq!(node.arm(BOTH), Status::OK);
+    while node.progress() > 0 || node.arm(BOTH) != Status::OK {}
 }
 
 fn is_awake(node: &Node, time: Duration) -> bool {

@@ -27,7 +27,11 @@ impl Setup {
         let level = env::var("SRD_TEST_LOG_LEVEL").unwrap_or("diag".into());
         let process = Process::on(0).set("UCX_TLS", "srd").set("UCX_LOG_LEVEL", level);
         // Otherwise UCX spins for 0.4 s at start-up while it patches the C library.
-        let process = process.set("UCX_MEM_BISTRO_GRACE_DURATION", "0");
+        let mut process = process.set("UCX_MEM_BISTRO_GRACE_DURATION", "0");
+        if *super::VALGRIND {
+            // UCP has no registration cache there, and would copy everything.
+            process = process.set("UCX_ZCOPY_THRESH", "4k").set("UCX_RNDV_THRESH", "64k");
+        }
         Self {
             config: Config::new(2, 2, Profile::V3).reorder(seed()).manual(),
             process,
