@@ -123,6 +123,8 @@ pub struct Config {
     pub timeout: Duration,
     /// Give a new queue pair the lowest free number. Otherwise numbers come round late.
     pub reuse_qp_numbers: bool,
+    /// Report an unknown sender for every third packet, as a NIC can while an address handle is new.
+    pub lagging_handles: bool,
     /// Catch every doorbell write with a signal, at a few microseconds each. This makes the
     /// doorbell count, the batch limit and arming exact. Otherwise doorbells are sampled.
     pub trap_doorbells: bool,
@@ -153,6 +155,7 @@ impl Config {
             wqe_rate: None,
             timeout: Duration::from_millis(100),
             reuse_qp_numbers: true,
+            lagging_handles: false,
             trap_doorbells: false,
             gpu_by_address: false,
             page_size: 4096,

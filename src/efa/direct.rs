@@ -12,7 +12,7 @@ use zerocopy::transmute;
 
 use super::barrier;
 use super::port::DataPath;
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, query_cq};
 use super::sys::{efadv_cq_attr, efadv_wq_attr};
 use crate::proto::Queue;
 
@@ -221,33 +221,25 @@ impl<E: Wqe> DataPath for Direct<E> {
 
     unsafe fn attach(pair: &QueuePair) -> Option<Self> {
         let library = pair.device.library();
-        let (mut send, mut receive, mut cq) = Default::default();
-        // SAFETY: each query fills zeroed structs whose size it is told. The rest is the caller's promise.
+        let (mut send, mut receive) = Default::default();
+        // SAFETY: the query fills zeroed structs whose size it is told. The rest is the caller's promise.
         unsafe {
-            let failed = library.efadv_query_qp_wqs?(
+            // A wrap of the completion queue must fall on the end of a batch.
+            let cq = query_cq(library, pair.cq).filter(|cq| cq.num_entries >= CQ_DOORBELL_BATCH)?;
+            let result = library.efadv_query_qp_wqs?(
                 pair.qp,
                 &mut send,
                 &mut receive,
                 size_of::<efadv_wq_attr>() as u32,
-            ) != 0
-                || library.efadv_query_cq?(pair.cq, &mut cq, size_of::<efadv_cq_attr>() as u32) != 0;
-            // A wrap of the completion queue must fall on the end of a batch.
-            if failed || cq.num_entries < CQ_DOORBELL_BATCH {
-                None
-            } else {
-                Self::from_attrs(&send, &receive, &cq)
-            }
+            );
+            if result == 0 { Self::from_attrs(&send, &receive, &cq) } else { None }
         }
-    }
-
-    fn can_arm(&self) -> bool {
-        !self.completions.doorbell.is_null()
     }
 
     fn arm(&mut self, events_read: u32) {
         let sequence = (self.command >> cq::DOORBELL_CMD_SN_SHIFT).wrapping_add(events_read) % 4;
         self.command = sequence << cq::DOORBELL_CMD_SN_SHIFT;
-        if self.can_arm() {
+        if !self.completions.doorbell.is_null() {
             barrier::from_device();
             let left_in_batch = (self.batch_end.addr() - self.next.addr()) / self.stride;
             let count = self.completions.count.wrapping_add(CQ_DOORBELL_BATCH - left_in_batch as u32);

@@ -34,9 +34,6 @@ pub trait DataPath: Queue + Sized {
     /// Nothing else drives them, before or after, and `pair` outlives every use of the result.
     unsafe fn attach(pair: &QueuePair) -> Option<Self>;
 
-    /// Whether it can ask for an event, given a completion channel.
-    fn can_arm(&self) -> bool;
-
     /// Asks for an event on the next completion, after `events_read` more have been read.
     fn arm(&mut self, events_read: u32);
 }
@@ -74,7 +71,7 @@ impl<Q: DataPath> Port<Q> {
 
     /// The descriptor to sleep on, if device and library have events.
     pub fn wakeup(&self) -> Result<Option<Wakeup>, Error> {
-        let channel = self.pair.channel().filter(|_| self.queue.can_arm());
+        let channel = self.pair.channel();
         channel
             .map(Wakeup::new)
             .transpose()

@@ -10,6 +10,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::device::{Device, PORT, checked, created};
 use super::error::{Error, Problem};
+use super::library::Library;
 use super::plan::Plan;
 use super::sys::*;
 use crate::proto::address::{Capabilities, Identity};
@@ -75,19 +76,30 @@ impl QueuePair {
         }
     }
 
+    /// Creates the completion queue, with a channel if device and data path can use one.
     fn create_cq(&mut self, plan: &Plan) -> Result<(), Problem> {
         let (library, context) = (self.device.library(), self.device.context());
         let entries = plan.completions().min(self.device.info.max_completions) as i32;
-        // SAFETY: the context is open, and a channel is destroyed only while nothing uses it.
+        // SAFETY: the context is open, and the queue and its channel are destroyed only while unused.
         let cq = unsafe {
             let channel = created((library.ibv_create_comp_channel)(context));
             self.channel = channel.map_err(|error| Problem::Call("ibv_create_comp_channel", error))?.as_ptr();
-            match created((library.ibv_create_cq)(context, entries, ptr::null_mut(), self.channel, 0)) {
-                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
-                    (library.ibv_destroy_comp_channel)(std::mem::take(&mut self.channel));
-                    created((library.ibv_create_cq)(context, entries, ptr::null_mut(), ptr::null_mut(), 0))
+            let create =
+                |channel| created((library.ibv_create_cq)(context, entries, ptr::null_mut(), channel, 0));
+            let cq = create(self.channel);
+            // With a channel the queue has a doorbell, which rdma-core 59 keeps from the direct engine.
+            let unusable = match &cq {
+                Ok(cq) => {
+                    plan.direct && query_cq(library, cq.as_ptr()).is_some_and(|attr| attr.doorbell.is_null())
                 }
-                result => result,
+                Err(error) => error.raw_os_error() == Some(libc::EOPNOTSUPP),
+            };
+            if unusable {
+                _ = cq.map(|cq| (library.ibv_destroy_cq)(cq.as_ptr()));
+                (library.ibv_destroy_comp_channel)(std::mem::take(&mut self.channel));
+                create(ptr::null_mut())
+            } else {
+                cq
             }
         };
         self.cq = cq.map_err(|error| self.exhausted("ibv_create_cq", error))?.as_ptr();
@@ -155,6 +167,16 @@ impl QueuePair {
             })
         })
     }
+}
+
+/// Describes the ring of a completion queue, if the library can.
+///
+/// # Safety
+/// `cq` is a live queue of this library.
+pub(super) unsafe fn query_cq(library: &Library, cq: *mut ibv_cq) -> Option<efadv_cq_attr> {
+    let mut attr = efadv_cq_attr::default();
+    // SAFETY: the caller's promise, and the query is told its zeroed struct's size.
+    (unsafe { library.efadv_query_cq?(cq, &mut attr, size_of_val(&attr) as u32) } == 0).then_some(attr)
 }
 
 impl Drop for QueuePair {

@@ -213,10 +213,6 @@ impl<E: Wqe> DataPath for Verbs<E> {
         })
     }
 
-    fn can_arm(&self) -> bool {
-        true
-    }
-
     fn arm(&mut self, _events_read: u32) {
         // SAFETY: the queue is ours, and only one with a channel is armed.
         unsafe { call!(self.context, ops.req_notify_cq(self.cq, 0)) };

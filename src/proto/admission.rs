@@ -19,18 +19,17 @@ pub enum Refusal {
     Unsupported,
 }
 
-/// What an operation takes.
+/// What an operation takes besides a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Need {
     /// What the connection must be open for.
     pub gate: Gate,
-    pub slots: u8,
     pub buffer: bool,
 }
 
 impl Need {
     /// The least that any operation takes.
-    pub const ANY: Self = Self { gate: Gate::empty(), slots: 1, buffer: false };
+    pub const ANY: Self = Self { gate: Gate::empty(), buffer: false };
     /// A packet that fits its entry whether or not it has an introduction.
     pub const NOOP: Self = Self { gate: Gate::SEND, ..Self::ANY };
     /// Any other packet.
@@ -42,7 +41,7 @@ impl Need {
 pub(super) enum Wait {
     /// The completion of its endpoint's earlier operations.
     Fence,
-    /// The handshake, the window, or a receiver that was not ready.
+    /// The handshake, the window, a receiver that was not ready, or the rest of a scatter-gather list.
     Peer,
     /// A completion on its connection, which has its share of the slots.
     Share,
@@ -67,7 +66,7 @@ impl<N: Nic> Core<N> {
             (endpoint.flags.is_empty() || in_turn)
                 && connection.is_some_and(|connection| connection.is_open_for(need.gate))
         };
-        self.requests.credits().saturating_sub(usize::from(need.slots) - 1) > self.reserve
+        self.requests.credits() > self.reserve
             && self.endpoints.get(id.index()).is_some_and(open)
             && (!need.buffer || self.tx.has_free())
     }
@@ -86,26 +85,16 @@ impl<N: Nic> Core<N> {
         if !self.connections[connection as usize].capabilities.contains(need.gate.capabilities()) {
             return Err(Refusal::Unsupported);
         }
-        let message = need.gate == Gate::SEND;
-        if flags.contains(Flags::DISPATCHING) {
-            // A second message may come from the completion callback of the running request, and
-            // must not overtake the queue. If it is the request's own, that runs again at once.
-            if message && flags.contains(Flags::SPENT | Flags::PENDING) {
-                return Err(Refusal::NoResource);
-            }
-            self.seal_bundle();
-        } else if flags.contains(Flags::PENDING) {
+        if flags.would_overtake() {
             return Err(Refusal::NoResource);
         }
+        self.leave_bundle(id);
         if let Some(wait) = self.obstacle(id, need, flags.contains(Flags::DISPATCHING)) {
             self.endpoints[id.index()].wants = need;
-            if wait == Wait::Peer && !message {
+            if wait == Wait::Peer && need.gate != Gate::SEND {
                 self.await_handshake(connection);
             }
             return Err(Refusal::NoResource);
-        }
-        if message && flags.contains(Flags::DISPATCHING) {
-            self.endpoints[id.index()].flags.insert(Flags::SPENT);
         }
         Ok(())
     }
@@ -120,7 +109,7 @@ impl<N: Nic> Core<N> {
             Some(Wait::Fence)
         } else if !connection.allows(need.gate) {
             Some(Wait::Peer)
-        } else if self.requests.credits() < kept + usize::from(need.slots) {
+        } else if self.requests.credits() <= kept {
             Some(Wait::Interface)
         } else if self.has_its_share(connection) {
             Some(Wait::Share)
@@ -134,7 +123,7 @@ impl<N: Nic> Core<N> {
     /// A request cannot be taken back from the device, so a peer that is dead, or not ready on a
     /// device that retries forever, keeps its slots. Each share shrinks with the free slots, which
     /// leaves some for the others.
-    fn has_its_share(&self, connection: &Connection<N>) -> bool {
+    pub(super) fn has_its_share(&self, connection: &Connection<N>) -> bool {
         let (held, free) = (connection.in_device(), self.requests.credits());
         if self.settings.finite_retry {
             self.connections.len() > 1 && held >= 4 * free

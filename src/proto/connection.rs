@@ -60,7 +60,7 @@ pub(super) struct Connection<N: Nic> {
     pub outstanding: [u16; 3],
     /// Most bytes in a message.
     pub max_message: u16,
-    /// Empty until the peer has accepted, and without `SEND` while packets are parked.
+    /// Empty until the peer has accepted. It lacks what would add to `parked` or `overflow`.
     gate: Gate,
     /// Something waits for its completions.
     pub watched: bool,
@@ -82,6 +82,8 @@ pub(super) struct Connection<N: Nic> {
     pub parked: VecDeque<Posted<Entry<N>>>,
     /// How many of those may be sent again now.
     allowance: usize,
+    /// The transfers of a scatter-gather list that found no slot.
+    pub overflow: VecDeque<Posted<Entry<N>>>,
     retry: Backoff,
     handshake: Backoff,
     /// When RDMA first had to wait for the handshake.
@@ -137,17 +139,24 @@ impl<N: Nic> Connection<N> {
     }
 
     pub fn in_device(&self) -> usize {
-        self.outstanding.iter().map(|&count| usize::from(count)).sum::<usize>() - self.parked.len()
+        self.outstanding.iter().map(|&count| usize::from(count)).sum::<usize>()
+            - self.parked.len()
+            - self.overflow.len()
     }
 
     fn is_accepted(&self) -> bool {
         self.next.generation() != 0
     }
 
-    fn update_gate(&mut self) {
+    /// Whether a numbered packet is on its way, whose completion will show if the peer lives.
+    fn has_packets(&self) -> bool {
+        self.outstanding[Lane::Even as usize] + self.outstanding[Lane::Odd as usize] > 0
+    }
+
+    pub fn update_gate(&mut self) {
         self.gate = Gate::empty();
         if self.is_accepted() {
-            self.gate = Gate::from_bits_retain(self.capabilities.bits());
+            self.gate.set(Gate::from_bits_retain(self.capabilities.bits()), self.overflow.is_empty());
             self.gate.set(Gate::SEND, self.parked.is_empty());
         }
     }
@@ -180,6 +189,7 @@ impl<N: Nic> Core<N> {
             sleepers: VecDeque::new(),
             parked: VecDeque::new(),
             allowance: 0,
+            overflow: VecDeque::new(),
             retry: RETRY,
             handshake: HANDSHAKE,
             awaited_since: None,
@@ -199,7 +209,16 @@ impl<N: Nic> Core<N> {
         if connection.conn_sn == conn_sn && connection.state == State::Open && !connection.is_accepted() {
             connection.next = connection.next.with_generation(generation);
             connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
-            connection.update_gate();
+            self.reopen(id);
+        }
+    }
+
+    /// Opens the connection for all that it now can do, and tells the endpoints that wait.
+    pub(super) fn reopen(&mut self, id: ConnectionId) {
+        let connection = &mut self.connections[id as usize];
+        let before = connection.gate;
+        connection.update_gate();
+        if connection.gate != before || !connection.is_accepted() {
             self.wake_sleepers(id);
         }
     }
@@ -207,7 +226,7 @@ impl<N: Nic> Core<N> {
     /// Notes that RDMA waits for the handshake.
     pub(super) fn await_handshake(&mut self, id: ConnectionId) {
         let connection = &mut self.connections[id as usize];
-        if connection.handshake.is_running() {
+        if connection.is_accepted() || connection.handshake.is_running() {
             return;
         }
         let now = self.nic.now();
@@ -234,6 +253,16 @@ impl<N: Nic> Core<N> {
     pub(super) fn ping(&mut self, id: ConnectionId) {
         self.connections[id as usize].owes_noop = true;
         self.tend_now(id);
+    }
+
+    /// Pings every peer, at most once a second. UCP's keepalive stops at the first endpoint that
+    /// refuses its message, and so would miss the death of the others.
+    pub fn check_all(&mut self) {
+        let now = self.nic.now();
+        if now >= self.next_check {
+            self.next_check = now + Duration::from_secs(1);
+            self.peers.values().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.ping(id));
+        }
     }
 
     /// Keeps a packet that the receiver was not ready for, or drops it if the connection has failed.
@@ -266,6 +295,9 @@ impl<N: Nic> Core<N> {
             self.tend_later(id);
         }
         // The slot that came back may be all that its RDMA was waiting for.
+        if !self.connections[id as usize].overflow.is_empty() {
+            self.tend_later(id);
+        }
         self.make_runnable(id);
     }
 
@@ -285,7 +317,8 @@ impl<N: Nic> Core<N> {
             connection.allowance += 2;
             connection.retry.reset();
         }
-        let has_chore = !connection.parked.is_empty() || connection.endpoints.is_empty();
+        let has_chore = !(connection.parked.is_empty() && connection.overflow.is_empty())
+            || connection.endpoints.is_empty();
         let window_opened = lane != Lane::Rdma && connection.outstanding[lane as usize] == 0;
         connection.watched = has_chore || !connection.sleepers.is_empty();
         if has_chore {
@@ -337,15 +370,16 @@ impl<N: Nic> Core<N> {
     /// Sends what the connection itself owes, and frees it when it is done with. Returns false if
     /// that needs more slots.
     pub(super) fn tend(&mut self, id: ConnectionId) -> bool {
-        let Some(connection) = self.connections.get_mut(id as usize) else { return true };
+        if !self.post_overflow(id) {
+            return false;
+        }
+        let connection = &mut self.connections[id as usize];
+        connection.owes_noop &= connection.state != State::Ended && !connection.has_packets();
         if !connection.parked.is_empty() {
-            // The parked packets show whether the peer lives.
-            connection.owes_noop = false;
             connection.watched = true;
             return self.repost(id);
         }
         let kind = if !connection.endpoints.is_empty() {
-            connection.owes_noop &= connection.state != State::Ended && connection.allows(Gate::SEND);
             if !connection.owes_noop {
                 return true;
             }
@@ -391,8 +425,7 @@ impl<N: Nic> Core<N> {
         }
         connection.allowance = 0;
         connection.retry.stop(&mut self.timers, Timer::Retry(id));
-        connection.update_gate();
-        self.wake_sleepers(id);
+        self.reopen(id);
         true
     }
 

@@ -37,11 +37,30 @@ bitflags::bitflags! {
         const LISTED = 1 << 1;
         /// One of its pending requests is running.
         const DISPATCHING = 1 << 2;
-        /// That request has sent a message.
+        /// That request has started an operation.
         const SPENT = 1 << 3;
         /// Nothing may start until its operations have completed.
         const FENCED = 1 << 4;
         const FAILED = 1 << 5;
+    }
+}
+
+impl Flags {
+    /// Whether a new operation would pass pending requests.
+    ///
+    /// The running request may start one. A second may come from its completion callback, so that
+    /// is refused; if it is the request's own, the request runs again at once.
+    #[inline(always)]
+    pub fn would_overtake(self) -> bool {
+        self.contains(Self::PENDING) && self & (Self::DISPATCHING | Self::SPENT) != Self::DISPATCHING
+    }
+
+    /// Notes that an operation starts.
+    #[inline(always)]
+    pub fn spend(&mut self) {
+        if self.contains(Self::DISPATCHING) {
+            self.insert(Self::SPENT);
+        }
     }
 }
 
@@ -83,6 +102,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn start(&mut self, id: EndpointId, lane: Lane, flags: RequestFlags) -> Request {
         self.outstanding += 1;
+        self.flags.spend();
         Request { endpoint: id, epoch: self.epoch, ..Request::bare(self.connection, lane, flags) }
     }
 
@@ -90,6 +110,11 @@ impl Endpoint {
     #[inline(always)]
     pub fn batches(&self) -> bool {
         self.flags.contains(Flags::DISPATCHING)
+    }
+
+    /// Whether its operations have ended, and their callbacks have run.
+    pub fn is_idle(&self) -> bool {
+        self.outstanding == 0 && self.events == 0
     }
 
     pub fn status(&self) -> Status {
@@ -207,6 +232,7 @@ impl<N: Nic> Core<N> {
                 self.connections[connection].parked[index] = packet;
             }
         }
+        self.drop_overflow(connection as ConnectionId, id, error);
     }
 
     /// Ends an operation for its endpoint, while its request carries on for the connection.

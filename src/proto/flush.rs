@@ -60,12 +60,13 @@ impl Flushes {
 impl<N: Nic> Core<N> {
     /// Flushes an endpoint.
     pub fn flush(&mut self, id: EndpointId, completion: Option<Token>) -> Result<Flushed, Refusal> {
-        let endpoint = &self.endpoints[id.index()];
-        if endpoint.flags & (Flags::PENDING | Flags::DISPATCHING) == Flags::PENDING {
+        let endpoint = &mut self.endpoints[id.index()];
+        if endpoint.flags.would_overtake() {
             return Err(Refusal::NoResource);
         }
+        endpoint.flags.spend();
         let status = endpoint.status();
-        if endpoint.outstanding == 0 {
+        if endpoint.is_idle() {
             return status.map(|()| Flushed::Done).map_err(Refusal::Failed);
         }
         self.complete_after_outstanding(id, completion, status);
@@ -76,8 +77,7 @@ impl<N: Nic> Core<N> {
     pub fn cancel(&mut self, id: EndpointId, completion: Option<Token>) -> Flushed {
         self.leave_bundle(id);
         self.abandon(id, Parting::Cancel);
-        let endpoint = &self.endpoints[id.index()];
-        if endpoint.outstanding == 0 && endpoint.events == 0 {
+        if self.endpoints[id.index()].is_idle() {
             return Flushed::Done;
         }
         self.complete_after_outstanding(id, completion, Ok(()));
@@ -137,8 +137,15 @@ impl<N: Nic> Core<N> {
         }
     }
 
-    /// Holds back the endpoint's later operations until its earlier ones have completed.
+    /// Holds back the endpoint's later operations until its earlier ones, pending ones too, have
+    /// completed.
     pub fn fence(&mut self, id: EndpointId) {
+        self.fence_outstanding(id);
+        self.queue_fence(id);
+    }
+
+    /// The same for the operations that have started.
+    pub(super) fn fence_outstanding(&mut self, id: EndpointId) {
         self.leave_bundle(id);
         let endpoint = &mut self.endpoints[id.index()];
         if endpoint.outstanding > 0 {
@@ -147,9 +154,13 @@ impl<N: Nic> Core<N> {
         }
     }
 
-    /// Holds back all later operations until all earlier ones have completed.
+    /// Holds back all later operations until all that have started have completed, and until the
+    /// pending ones of their own endpoint have.
     pub fn fence_all(&mut self) {
         self.seal_bundle();
+        if self.backlogged > 0 {
+            (0..self.endpoints.capacity() as u32).for_each(|index| self.queue_fence(EndpointId(index)));
+        }
         if self.unflushed() > 0 {
             self.fenced = true;
             self.reserve = usize::MAX;

@@ -65,7 +65,7 @@ use self::stream::Streams;
 /// A completion or pending request of the host, opaque to the core.
 pub type Token = NonZeroUsize;
 
-/// Most transfers in one scatter-gather operation on any interface.
+/// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;
 
 /// The entry type of a NIC's send queue.
@@ -96,13 +96,6 @@ pub struct Settings {
     pub connect_timeout: Duration,
 }
 
-impl Settings {
-    /// Most transfers in one scatter-gather operation.
-    pub fn max_scatter(&self) -> usize {
-        usize::from(self.send_depth / 4).clamp(1, MAX_SCATTER)
-    }
-}
-
 /// The protocol state of one interface.
 pub struct Core<N: Nic> {
     /// First, so that the queue pair goes before the address handles that its requests name.
@@ -121,6 +114,8 @@ pub struct Core<N: Nic> {
     /// The open connection to each peer.
     peers: FxHashMap<Identity, ConnectionId>,
     next_conn_sn: u32,
+    /// The earliest time to check on all peers again.
+    next_check: Duration,
     streams: Streams<N>,
     tx: TxPool<N::Buffer>,
     rx: RxPool<N::Buffer>,
@@ -130,7 +125,7 @@ pub struct Core<N: Nic> {
     turn: Option<Turn>,
     /// Working endpoints with pending requests.
     backlogged: usize,
-    /// Packets that wait for another try.
+    /// Requests that wait in a connection, for another try or for a slot.
     parked: usize,
     /// Requests, in the device or parked, that no flush waits for.
     background: usize,
@@ -154,6 +149,7 @@ impl<N: Nic> Core<N> {
             connections: Slab::new(),
             peers: FxHashMap::default(),
             next_conn_sn: 0,
+            next_check: Duration::ZERO,
             streams: Streams::new(settings.address.identity.qkey),
             tx: TxPool::new(&mut nic, settings.send_buffers)?,
             rx: RxPool::new(&mut nic, settings.receive_depth, settings.receive_limit)?,

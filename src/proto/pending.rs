@@ -17,6 +17,9 @@ const TURN_ENTRIES: usize = 16;
 /// Requests that it runs in one turn, however few entries they take.
 const TURN_REQUESTS: u32 = 1024;
 
+/// Stands for a fence among pending requests. It is the first only while the request before it runs.
+const FENCE: Token = Token::MAX;
+
 /// What a pending request says after running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dispatched {
@@ -56,8 +59,31 @@ impl<N: Nic> Core<N> {
         true
     }
 
-    /// Takes the oldest pending request off the endpoint without running it.
-    pub fn pop_pending(&mut self, id: EndpointId) -> Option<Token> {
+    /// Puts a fence behind the pending requests of an endpoint, if it exists and has some.
+    pub(super) fn queue_fence(&mut self, id: EndpointId) {
+        if let Some(endpoint) = self.endpoints.get_mut(id.index())
+            && endpoint.flags.would_overtake()
+            && endpoint.queues().pending.back() != Some(&FENCE)
+        {
+            endpoint.queues().pending.push_back(FENCE);
+        }
+    }
+
+    /// Raises the fence that has come to the front of the queue, if one has.
+    #[inline(always)]
+    fn raise_fence(&mut self, id: EndpointId) {
+        if self.endpoints[id.index()]
+            .queues
+            .as_ref()
+            .is_some_and(|queues| queues.pending.front() == Some(&FENCE))
+        {
+            self.pop_pending(id);
+            self.fence_outstanding(id);
+        }
+    }
+
+    #[inline(always)]
+    fn pop_pending(&mut self, id: EndpointId) -> Option<Token> {
         let pending = &mut self.endpoints[id.index()].queues.as_mut()?.pending;
         let request = pending.pop_front()?;
         if pending.is_empty() {
@@ -81,8 +107,12 @@ impl<N: Nic> Core<N> {
         if !endpoint.flags.contains(Flags::PENDING) {
             return VecDeque::new();
         }
-        let pending = std::mem::take(&mut endpoint.queues().pending);
+        let mut pending = std::mem::take(&mut endpoint.queues().pending);
         self.set_pending(id, false);
+        if pending.contains(&FENCE) {
+            pending.retain(|&request| request != FENCE);
+            self.fence_outstanding(id);
+        }
         pending
     }
 
@@ -206,6 +236,8 @@ impl<N: Nic> Core<N> {
             if answer == Dispatched::Blocked && !only_held_back {
                 return None;
             }
+        } else {
+            self.raise_fence(id);
         }
         if goes_on && self.endpoints[id.index()].flags.contains(Flags::PENDING) {
             self.next_request(id)

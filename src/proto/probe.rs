@@ -70,7 +70,7 @@ impl<N: Nic> Core<N> {
             stream.replying = false;
             return true;
         };
-        if kind == Kind::Probe && probes_wait {
+        if kind == Kind::Probe && probes_wait && stream.state != State::Suspect {
             stream.replying = false;
             if self.streams.replies.deferred.len() < self.streams.all.len() {
                 self.streams.replies.deferred.push_back(reference);

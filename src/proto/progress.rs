@@ -84,12 +84,22 @@ fn complete<H: Host>(host: &H, completion: cq::Entry) {
 #[inline(never)]
 fn complete_in_full<H: Host>(host: &H, slot: u16, status: u8) {
     let Completed { fetched, token } = host.core(|core| core.handle_send_completion(slot, status));
+    if status != cq::status::OK {
+        report_failures(host);
+    }
     if let Some(fetched) = fetched {
         host.unpack(fetched);
         host.core(|core| core.tx.release(fetched.buffer));
     }
     if let Some(token) = token {
         host.complete(token, Ok(()));
+    }
+}
+
+#[cold]
+fn report_failures<H: Host>(host: &H) {
+    while let Some(failure) = host.core(Core::pop_failure) {
+        host.fail(failure);
     }
 }
 
@@ -158,7 +168,10 @@ fn serve<H: Host>(host: &H) -> u32 {
     for _ in 0..2 * host.core(|core| core.events.len()) {
         match host.core(Core::pop_event) {
             Some(Event::Complete(_, token, status)) => host.complete(token, status),
-            Some(Event::Failed(failure)) => host.fail(failure),
+            Some(Event::Failed(failure)) => {
+                host.fail(failure);
+                report_failures(host);
+            }
             Some(Event::Resume(stream)) => drain(host, stream),
             Some(Event::Invalidate(_)) | None => break,
         }

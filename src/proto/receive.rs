@@ -96,7 +96,8 @@ impl<N: Nic> Core<N> {
             return self.classify_introduced(completion, kind).unwrap_or(Verdict::Bad);
         }
         let find = |ah| self.streams.find_by_tag(stream::tag(ah, completion.src_qp, header.generation()));
-        match find(completion.ah).or_else(|| find(UNKNOWN_AH)) {
+        let under_old_handle = || find(UNKNOWN_AH).filter(|&index| self.streams.all[index].was_dormant);
+        match find(completion.ah).or_else(under_old_handle) {
             Some(index) if !matches!(kind, Kind::Accept | Kind::Probe) => {
                 Verdict::Numbered(index, kind, completion.length)
             }

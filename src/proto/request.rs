@@ -181,7 +181,7 @@ impl<N: Nic> Core<N> {
         }
     }
 
-    /// Gives a numbered packet a slot, and posts it.
+    /// Gives a built entry a slot, and posts it.
     pub(super) fn post_packet(&mut self, packet: &Posted<Entry<N>>, batched: bool) {
         let (slot, kept) = self.requests.take(packet.request);
         *kept = packet.entry;

@@ -5,10 +5,11 @@ use efa_io::wqe::{Destination, Payload, Rdma, Remote, Wqe};
 
 use super::admission::{Need, Refusal};
 use super::buffers::{NO_BUFFER, TxBuffer};
-use super::connection::Gate;
+use super::connection::{ConnectionId, Gate};
 use super::endpoint::EndpointId;
+use super::fault::Error;
 use super::nic::Nic;
-use super::request::{Flags, Lane, Request, Reservation, Slot};
+use super::request::{Flags, Lane, Posted, Request, Reservation, Slot};
 use super::send::by_size;
 use super::wire::Header;
 use super::{Core, Entry, Token};
@@ -40,15 +41,15 @@ pub struct Transfer {
 }
 
 #[inline(always)]
-fn need(direction: Rdma, slots: usize, buffer: bool) -> Need {
-    Need { gate: Gate::rdma(direction), slots: slots as u8, buffer }
+fn need(direction: Rdma, buffer: bool) -> Need {
+    Need { gate: Gate::rdma(direction), buffer }
 }
 
 impl<N: Nic> Core<N> {
     /// Writes a few bytes inline, if nothing at all is in the way. The endpoint may be unknown.
     #[inline(always)]
     pub fn try_put_inline(&mut self, id: EndpointId, remote: Remote, data: &[u8]) -> bool {
-        if self.writes_inline(data.len()) && self.admits_at_once(id, need(Rdma::Write, 1, false)) {
+        if self.writes_inline(data.len()) && self.admits_at_once(id, need(Rdma::Write, false)) {
             by_size::<N>(
                 data.len(),
                 #[inline(always)]
@@ -66,7 +67,7 @@ impl<N: Nic> Core<N> {
             return self.send_noop(id, None);
         }
         if self.writes_inline(data.len()) {
-            self.admit(id, need(Rdma::Write, 1, false))?;
+            self.admit(id, need(Rdma::Write, false))?;
             self.put_inline(id, remote, data);
             return Ok(());
         }
@@ -78,7 +79,7 @@ impl<N: Nic> Core<N> {
     /// Takes a slot and a buffer for a write whose data the host packs.
     #[inline(always)]
     pub fn reserve_put(&mut self, id: EndpointId) -> Result<Reservation, Refusal> {
-        self.admit(id, need(Rdma::Write, 1, true))?;
+        self.admit(id, need(Rdma::Write, true))?;
         let buffer = self.tx.take();
         let (slot, _) = self.start_rdma(id, Flags::empty(), buffer, None);
         let endpoint = &self.endpoints[id.index()];
@@ -119,7 +120,7 @@ impl<N: Nic> Core<N> {
         fetch: Fetch,
         completion: Option<Token>,
     ) -> Result<(), Refusal> {
-        self.admit(id, need(Rdma::Read, 1, true))?;
+        self.admit(id, need(Rdma::Read, true))?;
         let (buffer, batched) = (self.tx.take(), self.endpoints[id.index()].batches());
         let (slot, to) = self.start_rdma(id, Flags::FETCH, buffer, completion);
         self.requests.fetches[usize::from(slot)] = fetch;
@@ -143,13 +144,13 @@ impl<N: Nic> Core<N> {
         transfer: Transfer,
         completion: Option<Token>,
     ) -> Result<(), Refusal> {
-        self.admit(id, need(direction, 1, false))?;
+        self.admit(id, need(direction, false))?;
         self.post_transfer(id, direction, transfer, completion, self.endpoints[id.index()].batches());
         Ok(())
     }
 
-    /// Starts all of `transfers` or none. There are from 1 to [`super::Settings::max_scatter`] of
-    /// them, none empty. They share doorbells and one completion.
+    /// Starts from 1 to [`super::MAX_SCATTER`] transfers, none empty. They share doorbells and one
+    /// completion. Those that find no slot wait in the connection, so a list holds up no other peer.
     pub fn scatter(
         &mut self,
         id: EndpointId,
@@ -157,15 +158,64 @@ impl<N: Nic> Core<N> {
         transfers: &[Transfer],
         completion: Option<Token>,
     ) -> Result<(), Refusal> {
-        self.admit(id, need(direction, transfers.len(), false))?;
+        self.admit(id, need(direction, false))?;
+        let connection = self.endpoints[id.index()].connection;
         for &transfer in transfers {
-            self.post_transfer(id, direction, transfer, None, true);
+            if self.has_slot_for(connection) {
+                self.post_transfer(id, direction, transfer, None, true);
+            } else {
+                let (request, to) = self.count_rdma(id, Flags::empty());
+                let mut entry = Entry::<N>::default();
+                entry.set_rdma(to, direction, transfer.remote, transfer.local);
+                self.connections[connection as usize].overflow.push_back(Posted { entry, request });
+                self.parked += 1;
+            }
+        }
+        if !self.connections[connection as usize].overflow.is_empty() {
+            self.connections[connection as usize].update_gate();
+            self.tend_later(connection);
         }
         if !self.endpoints[id.index()].batches() {
             self.ring();
         }
         self.complete_after_outstanding(id, completion, Ok(()));
         Ok(())
+    }
+
+    #[inline(always)]
+    fn has_slot_for(&self, connection: ConnectionId) -> bool {
+        let credits = self.requests.credits();
+        credits > self.reserve || (credits > 0 && !self.has_its_share(&self.connections[connection as usize]))
+    }
+
+    /// Posts the transfers that wait in a connection. Returns false if they need more slots.
+    pub(super) fn post_overflow(&mut self, id: ConnectionId) -> bool {
+        if self.connections[id as usize].overflow.is_empty() {
+            return true;
+        }
+        while self.has_slot_for(id)
+            && let Some(transfer) = self.connections[id as usize].overflow.pop_front()
+        {
+            self.parked -= 1;
+            self.post_packet(&transfer, true);
+        }
+        self.ring();
+        self.reopen(id);
+        let connection = &mut self.connections[id as usize];
+        connection.watched = true;
+        connection.overflow.is_empty() || self.requests.credits() > 0
+    }
+
+    /// Ends the waiting transfers if they are the endpoint's. They are all of one list.
+    pub(super) fn drop_overflow(&mut self, id: ConnectionId, endpoint: EndpointId, error: Error) {
+        while let overflow = &mut self.connections[id as usize].overflow
+            && overflow.front().is_some_and(|transfer| transfer.request.endpoint == endpoint)
+            && let Some(mut transfer) = overflow.pop_front()
+        {
+            self.parked -= 1;
+            self.retire(&mut transfer.request, Err(error));
+            self.reopen(id);
+        }
     }
 
     #[inline(always)]
@@ -206,13 +256,16 @@ impl<N: Nic> Core<N> {
         buffer: TxBuffer,
         completion: Option<Token>,
     ) -> (Slot, Destination) {
+        let (request, destination) = self.count_rdma(id, flags);
+        (self.requests.take(Request { buffer, completion, ..request }).0, destination)
+    }
+
+    #[inline(always)]
+    fn count_rdma(&mut self, id: EndpointId, flags: Flags) -> (Request, Destination) {
         let endpoint = &mut self.endpoints[id.index()];
         let connection = &mut self.connections[endpoint.connection as usize];
         connection.outstanding[Lane::Rdma as usize] += 1;
-        let destination = connection.destination;
-        let (slot, _) =
-            self.requests.take(Request { buffer, completion, ..endpoint.start(id, Lane::Rdma, flags) });
-        (slot, destination)
+        (endpoint.start(id, Lane::Rdma, flags), connection.destination)
     }
 
     #[cold]

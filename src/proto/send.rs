@@ -291,10 +291,10 @@ impl<N: Nic> Core<N> {
             return false;
         }
         let flags = &mut self.endpoints[endpoint.index()].flags;
-        if flags.contains(EndpointFlags::SPENT | EndpointFlags::PENDING) {
+        if flags.would_overtake() {
             return false;
         }
-        flags.insert(EndpointFlags::SPENT);
+        flags.spend();
         bundle.append(self.tx.bytes(bundle.reservation.buffer, 0), id, payload);
         true
     }

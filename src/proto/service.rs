@@ -140,8 +140,19 @@ impl<N: Nic> Core<N> {
         if let Some(id) = event.endpoint() {
             self.endpoints[id.index()].events += 1;
         }
-        self.events.push_back(event);
+        // The host must learn of a failure before any handler can send on that endpoint.
+        if matches!(event, Event::Failed(_)) {
+            self.events.push_front(event);
+        } else {
+            self.events.push_back(event);
+        }
         self.wake();
+    }
+
+    /// The next failure that the host has not been told of.
+    pub(super) fn pop_failure(&mut self) -> Option<Failure> {
+        let &Event::Failed(failure) = self.events.front()? else { return None };
+        self.pop_event().map(|_| failure)
     }
 
     /// The next call into the host.

@@ -19,8 +19,8 @@ use super::wire::{Header, Kind};
 
 /// Streams remembered for one queue pair number of one device.
 const PER_QUEUE_PAIR: usize = 8;
-/// Ended streams remembered, and as many again whose senders do not answer.
-const REMEMBERED: usize = 512;
+/// Streams remembered without an address handle: those whose senders may live, and ended ones.
+const REMEMBERED: [usize; 2] = [8192, 512];
 /// How long the packets behind a gap are kept once their sender is gone.
 const DISCARD_DELAY: Duration = Duration::from_secs(1);
 /// Pause before a dormant stream asks again for an address handle.
@@ -82,6 +82,10 @@ pub(super) struct Stream<N: Nic> {
     pub replying: bool,
     /// It is in the order of probing.
     pub listed: bool,
+    /// It has lost an address handle, so a completion may name one that it no longer has.
+    pub was_dormant: bool,
+    /// Its entries among the retired streams.
+    remembered: u16,
     pub sender: Identity,
     pub conn_sn: u32,
     serial: u32,
@@ -109,11 +113,12 @@ pub(super) struct Streams<N: Nic> {
     pub all: Slab<Stream<N>>,
     /// Index of the stream that had the last packet.
     pub last: usize,
-    /// A stream that has been dormant is also here under the unknown address handle.
+    /// Each stream is also here under the unknown address handle, which a device reports for a
+    /// known sender while its handle is new.
     by_tag: FxHashMap<Tag, u32>,
     /// Oldest first.
     by_queue_pair: FxHashMap<(Gid, u16), ArrayVec<u32, PER_QUEUE_PAIR>>,
-    /// Streams that are known to be over, and those whose senders may come back. Oldest first.
+    /// Streams whose senders may come back, and those that are known to be over. Oldest first.
     retired: [VecDeque<StreamRef>; 2],
     next_serial: u32,
     pub replies: Replies<N::Handle>,
@@ -154,6 +159,27 @@ impl<N: Nic> Streams<N> {
         self.by_queue_pair.get(&(sender.gid, sender.qp)).cloned().unwrap_or_default()
     }
 
+    /// A serial number and a generation for a new stream. With the queue pair number alone, the
+    /// generation tells it from all others. Only if a thousand hosts use that number does it take
+    /// over the generation of another host's stream, whose address handle has long been known.
+    fn next_generation(&mut self, sender: &Identity) -> (u32, u16) {
+        let (siblings, last_choosy) =
+            (self.siblings(sender), self.next_serial.wrapping_add(Header::GENERATIONS.end.into()));
+        let mut choosy = true;
+        loop {
+            self.next_serial = self.next_serial.wrapping_add(1);
+            choosy &= self.next_serial != last_choosy;
+            let generation = (self.next_serial % u32::from(Header::GENERATIONS.end)) as u16;
+            let in_family = siblings
+                .iter()
+                .any(|&index| self.all[index as usize].expected.header.generation() == generation);
+            let shared = self.by_tag.contains_key(&tag(UNKNOWN_AH, sender.qp, generation));
+            if Header::GENERATIONS.contains(&generation) && !in_family && !(shared && choosy) {
+                return (self.next_serial, generation);
+            }
+        }
+    }
+
     fn untag(&mut self, index: usize, ah: u16) {
         let tag = self.all[index].tag(ah);
         if self.find_by_tag(tag) == Some(index) {
@@ -172,7 +198,7 @@ impl<N: Nic> Streams<N> {
         stream.update_smooth();
         if state == State::Closed {
             self.untag(index, UNKNOWN_AH);
-        } else {
+        } else if stream.handle.is_some() {
             self.by_tag.insert(stream.tag(stream.expected.ah), index as u32);
         }
     }
@@ -212,15 +238,7 @@ impl<N: Nic> Core<N> {
 
     fn insert_stream(&mut self, sender: Identity, conn_sn: u32) -> usize {
         let streams = &mut self.streams;
-        let siblings = streams.by_queue_pair.entry((sender.gid, sender.qp)).or_default();
-        let (serial, generation) = loop {
-            streams.next_serial = streams.next_serial.wrapping_add(1);
-            let generation = (streams.next_serial % u32::from(Header::GENERATIONS.end)) as u16;
-            let taken = |&index: &u32| streams.all[index as usize].expected.header.generation() == generation;
-            if Header::GENERATIONS.contains(&generation) && !siblings.iter().any(taken) {
-                break (streams.next_serial, generation);
-            }
-        };
+        let (serial, generation) = streams.next_generation(&sender);
         let header = Header::default().with_generation(generation);
         let index = streams.all.insert(Stream {
             expected: Expected { ah: UNKNOWN_AH, qp: sender.qp, header },
@@ -229,6 +247,8 @@ impl<N: Nic> Core<N> {
             owes: None,
             replying: false,
             listed: false,
+            was_dormant: false,
+            remembered: 0,
             sender,
             conn_sn,
             serial,
@@ -238,13 +258,14 @@ impl<N: Nic> Core<N> {
             next_try: Duration::ZERO,
             expected_before: header,
         });
-        siblings.push(index as u32);
+        streams.by_queue_pair.entry((sender.gid, sender.qp)).or_default().push(index as u32);
+        streams.by_tag.insert(tag(UNKNOWN_AH, sender.qp, generation), index as u32);
         index
     }
 
     /// Deals with an earlier stream from the queue pair number on which `sender` has opened one.
     fn supersede(&mut self, index: usize, sender: &Identity, conn_sn: u32) {
-        let stream = &mut self.streams.all[index];
+        let Some(stream) = self.streams.all.get_mut(index) else { return };
         match (stream.state, stream.sender == *sender) {
             (State::Live, true) if is_before(stream.conn_sn, conn_sn) => {
                 self.retire_stream(index, State::Dormant, true)
@@ -287,6 +308,7 @@ impl<N: Nic> Core<N> {
         let reference = self.streams.reference(index);
         let stream = &mut self.streams.all[index];
         let was_live = stream.handle.is_some();
+        stream.was_dormant = true;
         (stream.owes, stream.next_try) = (None, self.nic.now().max(Duration::from_nanos(1)));
         if state == State::Closed {
             self.discard_held(index);
@@ -302,14 +324,17 @@ impl<N: Nic> Core<N> {
 
     /// Adds a stream to the retired ones, and forgets the oldest of those if there are too many.
     fn remember(&mut self, stream: StreamRef, over: bool) {
+        self.streams.all[stream.index()].remembered += 1;
         let retired = &mut self.streams.retired[usize::from(over)];
         retired.push_back(stream);
-        if retired.len() > REMEMBERED
+        if retired.len() > REMEMBERED[usize::from(over)]
             && let Some(oldest) = retired.pop_front()
-            && !retired.contains(&oldest)
-            && self.streams.get(oldest).is_some_and(|stream| stream.handle.is_none())
+            && let Some(stream) = self.streams.get(oldest)
         {
-            self.remove_stream(oldest.index as usize);
+            stream.remembered -= 1;
+            if stream.remembered == 0 && stream.handle.is_none() {
+                self.remove_stream(oldest.index());
+            }
         }
     }
 

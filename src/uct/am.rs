@@ -115,13 +115,20 @@ pub unsafe extern "C" fn bcopy<Q: DataPath>(
     id: u8,
     pack: uct_pack_callback_t,
     argument: *mut c_void,
-    _flags: c_uint,
+    flags: c_uint,
 ) -> isize {
     run(|| {
         // SAFETY: UCX passes our endpoint.
         let (target, pack) = (unsafe { Target::<Q>::of(ep) }?, pack.ok_or(UCS_ERR_INVALID_PARAM)?);
         check_id(target.common(), id)?;
-        let reservation = target.start(|core, endpoint| core.reserve_message(endpoint))?;
+        let is_keepalive = flags & UCT_SEND_FLAG_PEER_CHECK != 0;
+        let reservation = target.start(|core, endpoint| {
+            core.reserve_message(endpoint).inspect_err(|_| {
+                if is_keepalive {
+                    core.check_all()
+                }
+            })
+        })?;
         let buffer = target.iface.with_core(|core| core.reserved_bytes(reservation).as_mut_ptr());
         // SAFETY: the buffer is reserved, and holds the `max_bcopy` bytes that the callback may write.
         let length = unsafe { pack(buffer.cast(), argument) };

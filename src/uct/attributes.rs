@@ -11,8 +11,8 @@ use uct_abi::sys::*;
 use super::iface::Common;
 use super::md::Domain;
 use super::status::run;
-use crate::proto::Settings;
 use crate::proto::address::{Capabilities, DEVICE_LEN, INTERFACE_LEN};
+use crate::proto::{MAX_SCATTER, Settings};
 
 /// One way, for an inline message within a placement group.
 const LATENCY: f64 = 10e-6;
@@ -41,7 +41,6 @@ pub struct Limits {
     pub short_put: usize,
     pub copied_rdma: usize,
     pub rdma: usize,
-    pub scatter: usize,
     paths: u32,
     /// Bytes per second.
     bandwidth: f64,
@@ -62,7 +61,6 @@ impl Limits {
             short_put: segment.min(MAX_SHORT_PUT),
             copied_rdma: segment,
             rdma: info.max_rdma as usize,
-            scatter: settings.max_scatter(),
             paths,
             bandwidth: bus.map_or(wire, |bus| wire.min(bus)),
         }
@@ -126,8 +124,7 @@ pub unsafe extern "C" fn query_v2(iface: uct_iface_h, attr: *mut c_void) -> ucs_
     // SAFETY: UCX passes our interface and its own attributes.
     run(|| unsafe {
         let common = Common::of(iface);
-        let limit =
-            |needed| if common.address.capabilities.contains(needed) { common.limits.scatter } else { 0 };
+        let limit = |needed| if common.address.capabilities.contains(needed) { MAX_SCATTER } else { 0 };
         Ok(common.host.fill_iface_attr_v2(iface, attr, limit(Capabilities::WRITE), limit(Capabilities::READ)))
     })
 }

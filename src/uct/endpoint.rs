@@ -24,6 +24,8 @@ pub struct Ep {
     base: UnsafeCell<BaseEp>,
     /// [`EndpointId::NONE`] while it is in the inbox.
     id: Cell<EndpointId>,
+    /// It may have pending requests. UCP also purges on its async thread, mostly where there are none.
+    has_queued: AtomicBool,
     pub peer: Address,
 }
 
@@ -194,7 +196,12 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
             status::of_problem(&error.problem)
         })?;
         let base = UnsafeCell::new(BaseEp { iface, stats: ptr::null_mut() });
-        let ep = Box::into_raw(Box::new(Ep { base, id: Cell::new(EndpointId::NONE), peer }));
+        let ep = Box::into_raw(Box::new(Ep {
+            base,
+            id: Cell::new(EndpointId::NONE),
+            has_queued: AtomicBool::new(false),
+            peer,
+        }));
         // SAFETY: the box starts with room for the base, and UCX passes an output.
         unsafe {
             let (class, mut built) = (common.host.variables.uct_base_ep_t_class, 1);
@@ -234,6 +241,8 @@ pub unsafe extern "C" fn pending_add<Q: DataPath>(
         // SAFETY: UCX passes our endpoint.
         let target = unsafe { Target::<Q>::of(ep) }.map_err(|_| UCS_ERR_BUSY)?;
         let request = token(request).ok_or(UCS_ERR_INVALID_PARAM)?;
+        // SAFETY: as above.
+        unsafe { Ep::of(ep) }.0.has_queued.store(true, Relaxed);
         Ok(if target.defer(|core, id| core.add_pending(id, request)) { UCS_OK } else { UCS_ERR_BUSY })
     })
 }
@@ -245,6 +254,9 @@ pub unsafe extern "C" fn pending_purge<Q: DataPath>(
 ) {
     // SAFETY: UCX passes our endpoint. The callback may destroy it, so the requests come off first.
     guard((), || unsafe {
+        if !Ep::of(ep).0.has_queued.swap(false, Relaxed) {
+            return;
+        }
         let Ok(target) = Target::<Q>::of(ep) else { return };
         for request in target.defer(Core::take_pending) {
             if let Some(callback) = callback {

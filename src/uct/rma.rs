@@ -225,8 +225,8 @@ pub unsafe extern "C" fn scatter<Q: DataPath, const WRITE: bool>(
     run(|| unsafe {
         let target = Target::<Q>::of(ep)?;
         let common = target.common();
-        if count > common.limits.scatter {
-            return Err(reject_count(common, "the scatter-gather list", count, common.limits.scatter));
+        if count > MAX_SCATTER {
+            return Err(reject_count(common, "the scatter-gather list", count, MAX_SCATTER));
         }
         if !repeats.is_null() && array(repeats, count).iter().any(|&repeat| repeat != 1) {
             return Err(common.reject(
@@ -252,6 +252,8 @@ pub unsafe extern "C" fn scatter<Q: DataPath, const WRITE: bool>(
         if transfers.is_empty() {
             return empty(&target, direction);
         }
-        target.start(|core, id| core.scatter(id, direction, &transfers, token(comp))).map(|()| UCS_INPROGRESS)
+        target.start(|core, id| core.scatter(id, direction, &transfers, token(comp)))?;
+        target.iface.wake_for_deferred_work();
+        Ok(UCS_INPROGRESS)
     })
 }

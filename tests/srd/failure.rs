@@ -121,6 +121,29 @@ fn ucp_learns_of_a_killed_peer_idle_or_busy() {
 }
 
 #[test]
+fn keepalive_gets_past_a_peer_that_takes_nothing() {
+    Setup::hosts(3).set("UCX_KEEPALIVE_INTERVAL", "50ms").run(|| {
+        let app = App::new();
+        let local = app.map(&Buffer::new(8));
+        let [b, c] = [1, 2].map(|host| Process::on(host).spawn(serve_ucp));
+        let [to_b, to_c] = [&b, &c].map(|peer| app.pair(peer, ErrorMode::Peer));
+        let keys = [swap_keys(&b, &to_b, &local), swap_keys(&c, &to_c, &local)];
+        turn_for(Duration::from_millis(200));
+
+        let stall = disturb(Fault::not_ready().to_host(1));
+        let _first = to_b.tag_send(local.span(0..8), 1);
+        turn_for(Duration::from_millis(200));
+        c.kill();
+        until("the idle endpoint fails", || !to_c.errors().is_empty());
+        assert!(to_b.errors().is_empty());
+        drop((stall, keys));
+        for ep in [to_b, to_c] {
+            outcome(&ep.close(true));
+        }
+    });
+}
+
+#[test]
 fn a_peer_that_starts_ten_seconds_late_is_waited_for() {
     Setup::hosts(2).set("UCX_KEEPALIVE_INTERVAL", "1s").set("UCX_SRD_RX_QUEUE_LEN", "64").run(|| {
         both_sides(Process::on(1), |link| {

@@ -120,3 +120,32 @@ fn fences_order_puts_and_gets_of_the_same_bytes() {
         expect_bytes(&sinks.buffer().to_vec(), &sources.buffer().to_vec());
     });
 }
+
+#[test]
+fn a_fence_covers_requests_that_are_still_pending() {
+    Setup::new().run(|| {
+        for fence in [|rig: &Rig| rig.ep.fence(), |rig: &Rig| rig.a.fence()] {
+            let rig = Rc::new(Rig::cold(2 * BLOCK));
+            let put = |range: std::ops::Range<usize>| {
+                assert_eq!(rig.try_post(Rma::PutZcopy, range.clone(), None), Status::NO_RESOURCE);
+                let owner = Rc::downgrade(&rig);
+                let request = Pending::new(move || {
+                    match owner.upgrade().unwrap().try_post(Rma::PutZcopy, range.clone(), None) {
+                        Status::IN_PROGRESS => Status::OK,
+                        status => status,
+                    }
+                });
+                assert_eq!(rig.ep.pending_add(&request), Status::OK);
+                request
+            };
+            let hold = disturb(Fault::hold().only(Operation::Write).times(1));
+            let _requests = (put(0..BLOCK), fence(&rig), put(BLOCK..2 * BLOCK));
+            until("the first put is held", || hold.hits() == 1);
+            settle();
+            assert_ne!(rig.target.buffer().read(BLOCK..2 * BLOCK), rig.local.buffer().read(BLOCK..2 * BLOCK));
+            drop(hold);
+            flush(&rig.ep);
+            rig.expect_equal(0..2 * BLOCK);
+        }
+    });
+}

@@ -188,3 +188,23 @@ fn twenty_thousand_pieces_take_one_entry_each_and_no_allocation() {
         }
     });
 }
+
+#[test]
+fn lists_to_a_silent_peer_hold_up_no_other() {
+    Setup::new().run(|| {
+        let (stuck, c) = (Rig::new(1 << 20), Node::new(0));
+        let (other, window) = (stuck.a.connected(&c, 1), Window::new(&c, &Buffer::new(1 << 20)));
+        let (max, remote) = (stuck.a.max_sgl().0, window.key().unpack(&stuck.a));
+        let hold = disturb(Fault::hold().to_nic(NicId::new(0, 1)));
+        fill(|| stuck.ep.put_sgl(&list(&stuck, max, |_| &stuck.remote), None));
+        for _ in 0..10 {
+            let done = Completion::default();
+            post(|| other.put_sgl(&list(&stuck, max, |_| &remote), Some(&done)));
+            assert_eq!(finish(&done), Status::OK);
+        }
+        expect_bytes(&window.buffer().read(0..max * PIECE), &stuck.local.buffer().read(0..max * PIECE));
+        drop(hold);
+        flush(&stuck.ep);
+        stuck.expect_equal(0..max * PIECE);
+    });
+}

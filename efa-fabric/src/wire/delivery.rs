@@ -72,7 +72,8 @@ impl Route {
         req_id: u16,
         length: usize,
     ) -> Completion {
-        let handle = tables.handle_for(self.to.nic, qp.domain, self.from.nic);
+        let lags = tables.shared.config.lagging_handles && req_id.is_multiple_of(3);
+        let handle = tables.handle_for(self.to.nic, qp.domain, self.from.nic).filter(|_| !lags);
         let entry = cq::Entry {
             req_id,
             status: status::OK,

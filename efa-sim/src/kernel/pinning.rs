@@ -107,13 +107,14 @@ impl Dmabufs {
         Ok(Pinned { backing: file.as_raw_fd(), position: range.start, _file: Some(file) })
     }
 
-    /// Only the first and last page are faulted in, which keeps large registrations cheap.
+    /// Faults pages in, as pinning does, but only the two ends of a large range, which keeps that cheap.
     pub fn pin_address(&mut self, range: Range<u64>, writable: bool, gpu: bool) -> Result<Pinned, Errno> {
         let at_address = |backing| Ok(Pinned { backing, position: range.start, _file: None });
         // This fails if the range has a hole.
         advise(range.clone(), Advice::Normal).map_err(|_| Errno::FAULT)?;
         let touch = if writable { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
-        if [range.start, range.end - 1].into_iter().all(|byte| advise(byte..byte + 1, touch).is_ok()) {
+        let start = range.start..if range.end - range.start <= 1 << 20 { range.end } else { range.start + 1 };
+        if [start, range.end - 1..range.end].into_iter().all(|part| advise(part, touch).is_ok()) {
             return at_address(backing::HOST);
         }
         let maps = fs::read("/proc/self/maps").map_err(|_| Errno::NOMEM)?;

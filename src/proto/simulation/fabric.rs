@@ -50,6 +50,8 @@ pub struct Fabric {
 impl Node {
     /// Puts a packet in the next receive, if there is one.
     pub fn accept(&self, packet: &Packet) -> bool {
+        // A device can take a while to learn of an address handle.
+        let recognised = !self.model().one_in(16);
         self.core(|core| {
             let Some(receive) = core.nic.rings.receives.pop_front() else { return false };
             assert_eq!(receive.address, u64::from(receive.req_id) << 16);
@@ -58,7 +60,12 @@ impl Node {
                 req_id: receive.req_id,
                 flags: cq::QUEUE_RECEIVE | cq::FLAG_IMMEDIATE,
                 length: packet.bytes.len() as u16,
-                ah: core.nic.handles.find(packet.from.0).map_or(UNKNOWN_AH, |handle| handle.0),
+                ah: core
+                    .nic
+                    .handles
+                    .find(packet.from.0)
+                    .filter(|_| recognised)
+                    .map_or(UNKNOWN_AH, |handle| handle.0),
                 src_qp: packet.from.1,
                 immediate: packet.immediate,
                 ..Default::default()

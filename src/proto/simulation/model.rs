@@ -52,6 +52,8 @@ pub struct Endpoint {
     pub open: BTreeSet<Token>,
     /// Those of them that a fence has been put behind.
     pub fenced: BTreeSet<Token>,
+    /// Its pending requests that a fence has been put behind.
+    pub fence_after: BTreeSet<Token>,
     /// The remote blocks of its puts since the last flush.
     pub unflushed: Vec<u64>,
 }

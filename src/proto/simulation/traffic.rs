@@ -46,6 +46,7 @@ impl Node {
             failed: false,
             open: BTreeSet::new(),
             fenced: BTreeSet::new(),
+            fence_after: BTreeSet::new(),
             unflushed: Vec::new(),
         });
     }
@@ -76,9 +77,9 @@ impl Node {
         let endpoints = self.endpoints();
         let Some(name) = self.model().rng.choice(endpoints) else { return };
         let (id, roll) = (self.id(name), self.model().rng.u32(..1000));
-        // Only a message can be told from the running request's own work, so only one is tried there.
-        let after_message = self.core(|core| core.endpoints[id.index()].flags.contains(Flags::SPENT));
-        if self.dispatching.get() == Some(name) && roll >= 5 && !(after_message && roll >= 300) {
+        // Until the running request has started an operation, the next one is taken to be its own.
+        let spent = self.core(|core| core.endpoints[id.index()].flags.contains(Flags::SPENT));
+        if self.dispatching.get() == Some(name) && roll >= 5 && !spent {
             return;
         }
         let disturbed = self.model().is_disturbed(name) && self.churn;
@@ -92,18 +93,25 @@ impl Node {
             9 if disturbed => self.core(|core| core.invalidate(id)),
             10..25 => {
                 self.core(|core| core.fence(id));
+                self.expect_fence(name);
                 let endpoint = &mut self.model().endpoints[name];
-                // A completion that is already queued is of an operation that has ended.
-                if self.core(|core| core.events.is_empty()) {
-                    endpoint.fenced.clone_from(&endpoint.open);
-                }
+                endpoint.fence_after.extend(endpoint.pending.back().map(|&(token, _)| token));
             }
             25 => self.core(Core::fence_all),
-            26..32 => _ = self.core(|core| core.check(id, None)),
+            26 => self.core(Core::check_all),
+            27..32 => _ = self.core(|core| core.check(id, None)),
             _ => {
                 let operation = choose(&mut self.model(), name, roll);
                 self.submit(name, operation);
             }
+        }
+    }
+
+    fn expect_fence(&self, name: usize) {
+        // A completion that is already queued is of an operation that has ended.
+        if self.core(|core| core.events.is_empty()) {
+            let endpoint = &mut self.model().endpoints[name];
+            endpoint.fenced.clone_from(&endpoint.open);
         }
     }
 
@@ -128,6 +136,9 @@ impl Node {
         assert_eq!(token, request, "pending requests ran out of order");
         self.dispatching.set(Some(name));
         if self.start(name, operation) {
+            if self.model().endpoints[name].fence_after.remove(&token) {
+                self.expect_fence(name);
+            }
             return Dispatched::Done;
         }
         self.model().endpoints[name].pending.push_front((token, operation));
@@ -153,8 +164,8 @@ impl Node {
             drop(model.blocks.split_off(&first_block));
             let endpoint = &model.endpoints[name];
             assert!(
-                result == Err(Refusal::NoResource) || endpoint.doomed || model.is_disturbed(name),
-                "{result:?}"
+                result == Err(Refusal::NoResource) || endpoint.failed,
+                "{result:?} before the error callback"
             );
             return result != Err(Refusal::NoResource);
         };
@@ -281,8 +292,7 @@ impl Attempt<'_> {
                 core.transfer(id, Rdma::Write, transfer, token).map(in_progress)
             }
             Operation::Scatter => {
-                let transfers: Vec<_> =
-                    (0..=length % core.settings.max_scatter()).map(|_| self.write(length)).collect();
+                let transfers: Vec<_> = (0..=length % 12).map(|_| self.write(length)).collect();
                 core.scatter(id, Rdma::Write, &transfers, token).map(in_progress)
             }
             Operation::GetPacked => {
