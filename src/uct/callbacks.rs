@@ -163,7 +163,7 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
         // the call, and a buffer has the layout's headroom before it.
         unsafe {
             let base = self.common.base.get().cast::<BaseIface>();
-            super::stats::count_received(base, length);
+            super::observed::received(base, message.id, data, length);
             let handler = (*base).am[usize::from(message.id % proto::wire::MESSAGE_IDS)];
             let Some(buffer) = message.loan() else {
                 (handler.cb)(handler.arg, loans.aligned(data, length).cast(), length, 0);

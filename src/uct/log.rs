@@ -34,6 +34,18 @@ pub fn limited(limit: &RateLimit, level: ucs_log_level_t, message: impl Display)
     }
 }
 
+/// Whether `UCX_LOG_LEVEL` asks for a line for each operation.
+pub fn traces_data() -> bool {
+    host_if_enabled(UCS_LOG_LEVEL_TRACE_DATA).is_some()
+}
+
+/// Logs one operation.
+pub fn data(text: &str) {
+    if let Some(host) = host_if_enabled(UCS_LOG_LEVEL_TRACE_DATA) {
+        dispatch(host, UCS_LOG_LEVEL_TRACE_DATA, file!(), line!(), text);
+    }
+}
+
 fn host_if_enabled(level: ucs_log_level_t) -> Option<&'static Host> {
     // SAFETY: the options are a static, and start with the log's settings in every release.
     HOST.get()

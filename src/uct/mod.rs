@@ -14,6 +14,7 @@ mod entry;
 mod iface;
 mod log;
 mod md;
+mod observed;
 mod ops;
 mod reach;
 mod rma;

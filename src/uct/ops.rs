@@ -3,7 +3,7 @@
 use uct_abi::sys::*;
 use uct_abi::{Host, InternalOps};
 
-use super::{am, attributes, endpoint, iface, reach, rma, stats, vfs};
+use super::{am, attributes, endpoint, iface, observed, reach, rma, vfs};
 use crate::efa::DataPath;
 
 /// A function with as many arguments as its slot has, which says that the operation is unsupported.
@@ -88,7 +88,7 @@ pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
         iface_accept: unsupported!(A B),
         iface_reject: unsupported!(A B),
     };
-    if host.has_stats { stats::counting::<Q>(ops) } else { ops }
+    observed::where_wanted::<Q>(host, ops)
 }
 
 /// `uct_iface_internal_ops_t`, in no release's order yet.

@@ -91,7 +91,9 @@ pub struct BaseIface {
     pub md: *mut Md,
     pub worker: uct_worker_h,
     pub am: [AmHandler; 32],
-    _private: [u64; 11],
+    pub am_tracer: uct_am_tracer_t,
+    pub am_tracer_arg: *mut c_void,
+    _private: [u64; 9],
     pub stats: *mut ucs_stats_node_t,
 }
 
@@ -258,7 +260,7 @@ pub const FACTS: &[(&str, u64)] = facts! {
     uct_md_t = Md { ops, component }
     uct_iface_config_t = IfaceConfig { failure, max_num_eps }
     uct_am_handler_t = AmHandler { cb, arg, flags }
-    uct_base_iface_t = BaseIface { internal_ops, md, worker, am, stats }
+    uct_base_iface_t = BaseIface { internal_ops, md, worker, am, am_tracer, am_tracer_arg, stats }
     uct_base_ep_t = BaseEp { stats }
     uct_md_attr_v2_t = MdAttr {
         max_reg, flags, reg_mem_types, cache_mem_types, access_mem_types, reg_cost, rkey_packed_size, local_cpus,
