@@ -207,6 +207,7 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
     }
 
     /// Takes apart an entry that the `set_` methods built.
+    #[inline(always)]
     fn decode(&self) -> (Destination, Operation, Data<'_>) {
         let meta = meta_of(self);
         let mut body = &self.as_ref()[META_WORDS..];

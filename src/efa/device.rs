@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr, c_int};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use super::error::{Error, Problem};
 use super::fork::Origin;
@@ -207,13 +207,14 @@ impl Drop for Device {
 /// Before Linux 5.13 a fork takes registered pages away from the parent, unless the library hides
 /// them from the child.
 fn prepare_for_fork(library: &Library) {
-    // SAFETY: neither call has preconditions.
-    unsafe {
+    static PREPARED: Once = Once::new();
+    // SAFETY: the calls are not thread-safe, so they are made once.
+    PREPARED.call_once(|| unsafe {
         let needed = library.ibv_is_fork_initialized.is_none_or(|status| status() == IBV_FORK_DISABLED);
         if needed && (library.ibv_fork_init)() != 0 {
             tracing::debug!(
                 "memory was registered before ibv_fork_init, so fork is unsafe; set RDMAV_FORK_SAFE=1"
             );
         }
-    }
+    });
 }

@@ -15,6 +15,7 @@ use super::port::DataPath;
 use super::queue_pair::{QueuePair, query_cq};
 use super::sys::{efadv_cq_attr, efadv_wq_attr};
 use crate::proto::Queue;
+use crate::proto::address::Gid;
 
 /// Completions taken between two writes of the doorbell that frees their places.
 pub(super) const CQ_DOORBELL_BATCH: u32 = 32;
@@ -76,6 +77,7 @@ pub struct Direct<E> {
     phase: u8,
     /// The count of events read, in its place in the doorbell word.
     command: u32,
+    reports_senders: bool,
     entry: PhantomData<E>,
 }
 
@@ -97,6 +99,7 @@ impl<E: Wqe> Direct<E> {
             batch_end: cq.buffer.wrapping_add(CQ_DOORBELL_BATCH as usize * stride),
             phase: cq::FLAG_PHASE,
             command: 0,
+            reports_senders: false,
             entry: PhantomData,
         })
     }
@@ -213,6 +216,18 @@ impl<E: Wqe> Queue for Direct<E> {
         }
         Some(transmute!(entry))
     }
+
+    fn unknown_sender(&self) -> Option<Gid> {
+        let ring = &self.completions;
+        let end = if self.next == ring.base {
+            ring.base.wrapping_add(ring.depth as usize * self.stride)
+        } else {
+            self.next
+        };
+        let tail = end.wrapping_sub(self.stride - size_of::<cq::Entry>());
+        // SAFETY: this is in the last entry polled. The ring has spare places, so that is still whole.
+        self.reports_senders.then(|| Gid(unsafe { tail.cast::<[u8; 16]>().read_volatile() }))
+    }
 }
 
 impl<E: Wqe> DataPath for Direct<E> {
@@ -232,7 +247,9 @@ impl<E: Wqe> DataPath for Direct<E> {
                 &mut receive,
                 size_of::<efadv_wq_attr>() as u32,
             );
-            if result == 0 { Self::from_attrs(&send, &receive, &cq) } else { None }
+            let engine = Self::from_attrs(&send, &receive, &cq).filter(|_| result == 0)?;
+            let reports_senders = pair.reports_senders && engine.stride >= size_of::<(cq::Entry, Gid)>();
+            Some(Self { reports_senders, ..engine })
         }
     }
 

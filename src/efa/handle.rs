@@ -3,6 +3,8 @@
 
 use std::collections::hash_map::Entry;
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
@@ -26,16 +28,29 @@ struct Tables {
 
 /// The address handles of a protection domain.
 #[derive(Default)]
-pub(super) struct HandleCache(Mutex<Tables>);
+pub(super) struct HandleCache {
+    tables: Mutex<Tables>,
+    /// How many have been destroyed, each freeing its number for another.
+    destroyed: AtomicU64,
+}
+
+/// The last answer of [`HandleCache::raw`], which spares the next call the lock.
+#[derive(Default)]
+pub(super) struct Recent(Option<((u16, u64), NonNull<ibv_ah>)>);
 
 impl HandleCache {
     fn lock(&self) -> MutexGuard<'_, Tables> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The verbs object with this number. It lasts while the caller's reference to the handle does.
-    pub fn raw(&self, number: u16) -> Option<NonNull<ibv_ah>> {
-        self.lock().by_number.get(&number).copied()
+    #[inline]
+    pub fn raw(&self, number: u16, recent: &mut Recent) -> Option<NonNull<ibv_ah>> {
+        let key = (number, self.destroyed.load(Relaxed));
+        if recent.0.is_none_or(|(known, _)| known != key) {
+            recent.0 = self.lock().by_number.get(&number).map(|&raw| (key, raw));
+        }
+        recent.0.map(|(_, raw)| raw)
     }
 }
 
@@ -110,6 +125,7 @@ impl Drop for AddressHandle {
         entry.get_mut().references -= 1;
         if entry.get().references == 0 {
             tables.by_number.remove(&self.number);
+            self.device.handles.destroyed.fetch_add(1, Relaxed);
             // SAFETY: that was the last reference, and the lock keeps anyone from making a duplicate meanwhile.
             unsafe { (self.device.library().ibv_destroy_ah)(entry.remove().raw.as_ptr()) };
         }

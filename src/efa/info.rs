@@ -36,6 +36,8 @@ pub struct DeviceInfo {
     pub direct_rings: bool,
     /// It can give a packet back when the receiver is not ready.
     pub finite_retry: bool,
+    /// Its completions can give the address of a sender that has no address handle.
+    pub reports_senders: bool,
     /// Its driver registers NVIDIA memory by address.
     pub cuda_addresses: bool,
     /// Most standard entries in a send queue.
@@ -85,6 +87,7 @@ impl DeviceInfo {
             // The first generation splits a completion queue into rings of which the library shows one.
             direct_rings: library.direct_rings && device.vendor_part_id != FIRST_GENERATION,
             finite_retry: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY),
+            reports_senders: has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID),
             cuda_addresses: p2p.is_some_and(|text| text.starts_with("NVIDIA"))
                 || sysfs.join("module/efa_nv_peermem/version").exists(),
             max_send_depth: efa.max_sq_wr.min(device.max_qp_wr as u32),

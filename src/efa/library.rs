@@ -71,6 +71,8 @@ functions! {
     optional {
         ibv_is_fork_initialized: unsafe extern "C" fn() -> ibv_fork_status,
         ibv_reg_dmabuf_mr: unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr,
+        efadv_create_cq:
+            unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut efadv_cq_init_attr, u32) -> *mut ibv_cq,
         efadv_query_qp_wqs: unsafe extern "C" fn(*mut ibv_qp, *mut efadv_wq_attr, *mut efadv_wq_attr, u32) -> c_int,
         efadv_query_cq: unsafe extern "C" fn(*mut ibv_cq, *mut efadv_cq_attr, u32) -> c_int,
         efadv_get_max_sq_depth: unsafe extern "C" fn(*mut ibv_context, *mut efadv_sq_depth_attr, u32) -> c_int,

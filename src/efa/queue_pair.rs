@@ -26,6 +26,8 @@ pub struct QueuePair {
     /// Null if the device has no events.
     channel: *mut ibv_comp_channel,
     pub(super) device: Arc<Device>,
+    /// A completion has the GID of a sender without an address handle.
+    pub(super) reports_senders: bool,
     identity: Identity,
 }
 
@@ -34,7 +36,14 @@ impl QueuePair {
     pub fn new(device: &Arc<Device>, plan: &Plan) -> Result<Self, Error> {
         let identity = Identity { gid: device.info.gid, qp: 0, qkey: 0 };
         let null = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-        let mut pair = Self { qp: null.0, cq: null.1, channel: null.2, device: device.clone(), identity };
+        let mut pair = Self {
+            qp: null.0,
+            cq: null.1,
+            channel: null.2,
+            device: device.clone(),
+            reports_senders: false,
+            identity,
+        };
         let steps = pair.create_cq(plan).and_then(|()| pair.create_qp(plan)).and_then(|()| pair.bring_up());
         steps.map_err(|problem| device.error(problem))?;
         Ok(pair)
@@ -79,13 +88,29 @@ impl QueuePair {
     /// Creates the completion queue, with a channel if device and data path can use one.
     fn create_cq(&mut self, plan: &Plan) -> Result<(), Problem> {
         let (library, context) = (self.device.library(), self.device.context());
-        let entries = plan.completions().min(self.device.info.max_completions) as i32;
+        let entries = plan.completions().min(self.device.info.max_completions);
+        let create_with_senders =
+            library.efadv_create_cq.filter(|_| plan.direct && self.device.info.reports_senders);
+        self.reports_senders = create_with_senders.is_some();
         // SAFETY: the context is open, and the queue and its channel are destroyed only while unused.
         let cq = unsafe {
             let channel = created((library.ibv_create_comp_channel)(context));
             self.channel = channel.map_err(|error| Problem::Call("ibv_create_comp_channel", error))?.as_ptr();
-            let create =
-                |channel| created((library.ibv_create_cq)(context, entries, ptr::null_mut(), channel, 0));
+            let create = |channel| {
+                let Some(create) = create_with_senders else {
+                    return created((library.ibv_create_cq)(
+                        context,
+                        entries as i32,
+                        ptr::null_mut(),
+                        channel,
+                        0,
+                    ));
+                };
+                let mut attr = ibv_cq_init_attr_ex { cqe: entries, channel, ..Default::default() };
+                let mut efa =
+                    efadv_cq_init_attr { wc_flags: EFADV_WC_EX_WITH_SGID.into(), ..Default::default() };
+                created(create(context, &mut attr, &mut efa, size_of_val(&efa) as u32))
+            };
             let cq = create(self.channel);
             // With a channel the queue has a doorbell, which rdma-core 59 keeps from the direct engine.
             let unusable = match &cq {

@@ -12,6 +12,7 @@ use efa_io::wqe::{Data, Operation, Rdma, Wqe};
 use efa_io::{LKEY_MASK, cq, rq};
 
 use super::device::Device;
+use super::handle::Recent;
 use super::port::DataPath;
 use super::queue_pair::QueuePair;
 use super::sys::*;
@@ -35,23 +36,28 @@ pub struct Verbs<E> {
     cq: *mut ibv_cq,
     context: *mut ibv_context,
     device: Arc<Device>,
+    handle: Recent,
     /// The requests of the batch that is open in the library.
     batch: ArrayVec<u16, BATCH>,
     receives: ArrayVec<(u16, ibv_sge), BATCH>,
     /// Completions taken from the library, and made up for requests that it refused.
     polled: VecDeque<cq::Entry>,
+    /// The library had no more than those, so the poll after them need not ask it again.
+    exhausted: bool,
     entry: PhantomData<E>,
 }
 
 impl<E: Wqe> Verbs<E> {
+    #[cold]
     fn refuse(&mut self, req_id: u16, flags: u8, status: u8) {
         self.polled.push_back(cq::Entry { req_id, status, flags, ..Default::default() });
     }
 
     /// Adds `entry` to the library's batch, opening one if need be.
+    #[inline(always)]
     fn add(&mut self, entry: &E, id: u16) {
         let (to, operation, data) = entry.decode();
-        let Some(handle) = self.device.handles.raw(to.ah) else {
+        let Some(handle) = self.device.handles.raw(to.ah, &mut self.handle) else {
             return self.refuse(id, cq::QUEUE_SEND, cq::status::LOCAL_BAD_AH);
         };
         let qp = self.qp;
@@ -95,6 +101,7 @@ impl<E: Wqe> Verbs<E> {
         let count = unsafe {
             call!(self.context, ops.poll_cq(self.cq, BATCH as i32, completions.as_mut_ptr().cast()))
         };
+        self.exhausted = (1..BATCH as i32).contains(&count);
         for completion in &completions[..count.max(0) as usize] {
             // SAFETY: the library has filled this one. It leaves out only fields that `translate` skips.
             self.polled.push_back(unsafe { translate(completion.as_ptr()) });
@@ -141,14 +148,19 @@ impl<E: Wqe> Queue for Verbs<E> {
     }
 
     fn ring(&mut self) -> bool {
-        let batch = std::mem::take(&mut self.batch);
+        let open = !self.batch.is_empty();
         // SAFETY: a batch is open on our queue pair.
-        if !batch.is_empty() && unsafe { call!(self.qp, wr_complete(self.qp)) } != 0 {
-            batch.iter().for_each(|&id| self.refuse(id, cq::QUEUE_SEND, cq::status::LOCAL_QP_ERROR));
+        if open && unsafe { call!(self.qp, wr_complete(self.qp)) } != 0 {
+            self.batch
+                .clone()
+                .into_iter()
+                .for_each(|id| self.refuse(id, cq::QUEUE_SEND, cq::status::LOCAL_QP_ERROR));
         }
-        !batch.is_empty()
+        self.batch.clear();
+        open
     }
 
+    #[inline(always)]
     fn post_receive(&mut self, descriptor: rq::Descriptor) {
         if self.receives.is_full() {
             self.ring_receives();
@@ -181,6 +193,7 @@ impl<E: Wqe> Queue for Verbs<E> {
         }
     }
 
+    #[inline(always)]
     fn has_completion(&mut self) -> bool {
         // Polling takes the lock that an open batch holds.
         if self.polled.is_empty() && self.batch.is_empty() {
@@ -189,8 +202,12 @@ impl<E: Wqe> Queue for Verbs<E> {
         !self.polled.is_empty()
     }
 
+    #[inline(always)]
     fn poll(&mut self) -> Option<cq::Entry> {
-        if self.has_completion() { self.polled.pop_front() } else { None }
+        if self.polled.is_empty() && !std::mem::take(&mut self.exhausted) {
+            self.has_completion();
+        }
+        self.polled.pop_front()
     }
 }
 
@@ -206,6 +223,8 @@ impl<E: Wqe> DataPath for Verbs<E> {
             cq: pair.cq,
             context: pair.device.context(),
             device: pair.device.clone(),
+            handle: Recent::default(),
+            exhausted: false,
             batch: ArrayVec::new(),
             receives: ArrayVec::new(),
             polled: VecDeque::with_capacity(BATCH),

@@ -35,6 +35,12 @@ pub trait Queue {
 
     /// Takes the next completion.
     fn poll(&mut self) -> Option<cq::Entry>;
+
+    /// The device that the packet just polled came from, if the queue reports that. It does so only
+    /// in place of an address handle.
+    fn unknown_sender(&self) -> Option<Gid> {
+        None
+    }
 }
 
 /// A buffer in registered memory.

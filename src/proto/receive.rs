@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use super::Core;
 use super::address::Identity;
 use super::buffers::RxBuffer;
-use super::nic::Nic;
+use super::nic::{Nic, Queue};
 use super::stream::{self, Expected, State, StreamRef};
 use super::wire::{self, Header, INTRODUCTION_LEN, Introduction, Kind, REORDER_LIMIT};
 
@@ -95,14 +95,24 @@ impl<N: Nic> Core<N> {
         if header.generation() == 0 {
             return self.classify_introduced(completion, kind).unwrap_or(Verdict::Bad);
         }
-        let find = |ah| self.streams.find_by_tag(stream::tag(ah, completion.src_qp, header.generation()));
-        let under_old_handle = || find(UNKNOWN_AH).filter(|&index| self.streams.all[index].was_dormant);
-        match find(completion.ah).or_else(under_old_handle) {
+        match self.find_stream(completion) {
             Some(index) if !matches!(kind, Kind::Accept | Kind::Probe) => {
                 Verdict::Numbered(index, kind, completion.length)
             }
             _ => Verdict::Bad,
         }
+    }
+
+    /// The stream of a packet that has no introduction.
+    fn find_stream(&mut self, completion: cq::Entry) -> Option<usize> {
+        let (qp, generation) = (completion.src_qp, Header(completion.immediate).generation());
+        if completion.ah == UNKNOWN_AH
+            && let Some(gid) = self.nic.queue().unknown_sender()
+        {
+            return self.streams.find_by_generation(gid, qp, generation);
+        }
+        let find = |ah| self.streams.find_by_tag(stream::tag(ah, qp, generation));
+        find(completion.ah).or_else(|| find(UNKNOWN_AH).filter(|&index| self.streams.all[index].was_dormant))
     }
 
     fn classify_introduced(&mut self, completion: cq::Entry, kind: Kind) -> Option<Verdict> {

@@ -154,6 +154,11 @@ impl<N: Nic> Streams<N> {
         self.by_tag.get(&tag).map(|&index| index as usize)
     }
 
+    pub fn find_by_generation(&self, gid: Gid, qp: u16, generation: u16) -> Option<usize> {
+        let mut siblings = self.by_queue_pair.get(&(gid, qp))?.iter().map(|&index| index as usize);
+        siblings.find(|&index| self.all[index].expected.header.generation() == generation)
+    }
+
     /// The streams from one queue pair number, oldest first.
     pub fn siblings(&self, sender: &Identity) -> ArrayVec<u32, PER_QUEUE_PAIR> {
         self.by_queue_pair.get(&(sender.gid, sender.qp)).cloned().unwrap_or_default()
@@ -163,16 +168,13 @@ impl<N: Nic> Streams<N> {
     /// generation tells it from all others. Only if a thousand hosts use that number does it take
     /// over the generation of another host's stream, whose address handle has long been known.
     fn next_generation(&mut self, sender: &Identity) -> (u32, u16) {
-        let (siblings, last_choosy) =
-            (self.siblings(sender), self.next_serial.wrapping_add(Header::GENERATIONS.end.into()));
+        let last_choosy = self.next_serial.wrapping_add(Header::GENERATIONS.end.into());
         let mut choosy = true;
         loop {
             self.next_serial = self.next_serial.wrapping_add(1);
             choosy &= self.next_serial != last_choosy;
             let generation = (self.next_serial % u32::from(Header::GENERATIONS.end)) as u16;
-            let in_family = siblings
-                .iter()
-                .any(|&index| self.all[index as usize].expected.header.generation() == generation);
+            let in_family = self.find_by_generation(sender.gid, sender.qp, generation).is_some();
             let shared = self.by_tag.contains_key(&tag(UNKNOWN_AH, sender.qp, generation));
             if Header::GENERATIONS.contains(&generation) && !in_family && !(shared && choosy) {
                 return (self.next_serial, generation);
