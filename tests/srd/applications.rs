@@ -156,3 +156,8 @@ fn many_small_messages_keep_their_order() {
         });
     });
 }
+
+#[test]
+fn peers_with_different_segment_sizes_move_every_byte() {
+    Setup::hosts(2).run(|| both_sides(Process::on(1).set("UCX_SRD_SEG_SIZE", "1k"), everything));
+}

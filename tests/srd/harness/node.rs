@@ -122,7 +122,7 @@ impl Node {
     /// A sender whose connection is established and idle.
     pub fn connected(&self, to: &Node, id: u16) -> Sender {
         let sender = self.sender(&to.address(), id);
-        sender.send(1);
+        post(|| sender.try_short());
         to.catch_up(&sender);
         settle();
         sender
