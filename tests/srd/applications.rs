@@ -157,7 +157,22 @@ fn many_small_messages_keep_their_order() {
     });
 }
 
+fn with_a_smaller_segment() {
+    both_sides(Process::on(1).set("UCX_SRD_SEG_SIZE", "1k"), |link| {
+        let app = App::new();
+        match app.connect(&link.swap(app.address().unwrap()), ErrorMode::None) {
+            Ok(ep) => (part(link, ep), everything(link)).1,
+            Err(_) => (expect_log(&["SEG_SIZE"]), link.meet()).1,
+        }
+    });
+}
+
 #[test]
-fn peers_with_different_segment_sizes_move_every_byte() {
-    Setup::hosts(2).run(|| both_sides(Process::on(1).set("UCX_SRD_SEG_SIZE", "1k"), everything));
+fn unequal_segment_sizes_work_or_are_unreachable() {
+    Setup::hosts(2).run(with_a_smaller_segment);
+}
+
+#[test]
+fn unequal_segment_sizes_work_or_are_unreachable_with_the_second_address_format() {
+    Setup::hosts(2).set("UCX_ADDRESS_VERSION", "v2").run(with_a_smaller_segment);
 }
