@@ -1,7 +1,7 @@
 //! Decides whether an operation may start, before anything is allocated, copied or packed.
 
 use super::connection::{Connection, Gate};
-use super::endpoint::{Endpoint, EndpointId, Flags};
+use super::endpoint::{EndpointId, Flags};
 use super::fault::Error;
 use super::nic::Nic;
 use super::{Core, Settings};
@@ -59,16 +59,17 @@ impl<N: Nic> Core<N> {
     /// Admits an operation on an endpoint that may be unknown to the core, if that is plain to see.
     #[inline(always)]
     pub(super) fn admits_at_once(&self, id: EndpointId, need: Need) -> bool {
-        let open = |endpoint: &Endpoint| {
-            let connection = self.connections.get(endpoint.connection as usize);
-            // An RDMA has no order among messages, so in its endpoint's turn it needs no more care.
-            let in_turn = need.gate != Gate::SEND && endpoint.flags - Flags::PENDING == Flags::DISPATCHING;
-            (endpoint.flags.is_empty() || in_turn)
-                && connection.is_some_and(|connection| connection.is_open_for(need.gate))
-        };
-        self.requests.credits() > self.reserve
-            && self.endpoints.get(id.index()).is_some_and(open)
-            && (!need.buffer || self.tx.has_free())
+        self.has_ample_room(id, need, |flags| flags.is_empty())
+    }
+
+    #[inline(always)]
+    fn has_ample_room(&self, id: EndpointId, need: Need, allowed: impl Fn(Flags) -> bool) -> bool {
+        if self.requests.credits() <= self.reserve || (need.buffer && !self.tx.has_free()) {
+            return false;
+        }
+        let Some(endpoint) = self.endpoints.get(id.index()) else { return false };
+        let Some(connection) = self.connections.get(endpoint.connection as usize) else { return false };
+        allowed(endpoint.flags) && connection.is_open_for(need.gate)
     }
 
     /// Admits an operation. The caller must then start it.
@@ -79,6 +80,12 @@ impl<N: Nic> Core<N> {
 
     #[inline(never)]
     fn admit_fully(&mut self, id: EndpointId, need: Need) -> Result<(), Refusal> {
+        // An RDMA has no order among messages, so in its endpoint's turn it needs no more care.
+        if need.gate != Gate::SEND
+            && self.has_ample_room(id, need, |flags| flags - Flags::PENDING == Flags::DISPATCHING)
+        {
+            return Ok(());
+        }
         let endpoint = &self.endpoints[id.index()];
         endpoint.status().map_err(Refusal::Failed)?;
         let (flags, connection) = (endpoint.flags, endpoint.connection);

@@ -10,7 +10,6 @@ use super::endpoint::EndpointId;
 use super::fault::Error;
 use super::nic::Nic;
 use super::request::{Flags, Lane, Posted, Request, Reservation, Slot};
-use super::send::by_size;
 use super::wire::Header;
 use super::{Core, Entry, Token};
 
@@ -49,12 +48,12 @@ impl<N: Nic> Core<N> {
     /// Writes a few bytes inline, if nothing at all is in the way. The endpoint may be unknown.
     #[inline(always)]
     pub fn try_put_inline(&mut self, id: EndpointId, remote: Remote, data: &[u8]) -> bool {
-        if self.writes_inline(data.len()) && self.admits_at_once(id, need(Rdma::Write, false)) {
-            by_size::<N>(
-                data.len(),
-                #[inline(always)]
-                || self.put_inline(id, remote, data),
-            );
+        // Up to this length the entry is built in registers.
+        if data.len() <= 16
+            && self.writes_inline(data.len())
+            && self.admits_at_once(id, need(Rdma::Write, false))
+        {
+            self.put_inline(id, remote, data);
             return true;
         }
         false

@@ -23,13 +23,6 @@ pub(super) struct Bundle {
     capacity: usize,
 }
 
-/// Runs `post`, in a copy of its own for payloads that leave most of a wide entry zero.
-#[inline(always)]
-pub(super) fn by_size<N: Nic>(length: usize, mut post: impl FnMut()) {
-    #[expect(clippy::if_same_then_else, reason = "the compiler knows another bound in each")]
-    if Entry::<N>::INLINE > sq::NARROW_INLINE && length <= sq::NARROW_INLINE { post() } else { post() }
-}
-
 impl<N: Nic> Core<N> {
     /// Sends a message inline, if nothing at all is in the way. The endpoint may be unknown.
     #[inline(always)]
@@ -41,11 +34,7 @@ impl<N: Nic> Core<N> {
     ) -> bool {
         let fits = self.fits_inline(payload.length());
         if fits && self.admits_at_once(endpoint, Need::NOOP) {
-            by_size::<N>(
-                payload.length(),
-                #[inline(always)]
-                || self.send_inline(endpoint, id, payload, false),
-            );
+            self.send_inline(endpoint, id, payload, false);
             return true;
         }
         false
