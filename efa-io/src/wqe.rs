@@ -17,15 +17,30 @@ const META_WORDS: usize = 4;
 /// Words in a [`Buffer`].
 const BUFFER_WORDS: usize = 2;
 
-/// A peer's queue pair, as an entry names it.
+/// A value in the place that a field of [`Meta`] has in its word.
+macro_rules! field {
+    ($name:ident, $value:expr) => {
+        u64::from($value) << (core::mem::offset_of!(Meta, $name) % 8 * 8)
+    };
+}
+
+/// A peer's queue pair, as its bits of an entry's first three words.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Destination {
-    /// Address handle number of the peer's device.
-    pub ah: u16,
-    /// The peer's queue pair number.
-    pub qp: u16,
-    /// The peer's qkey.
-    pub qkey: u32,
+pub struct Destination([u64; 3]);
+
+impl Destination {
+    /// The queue pair `qp` with `qkey`, on the device that has the address handle number `ah`.
+    #[inline(always)]
+    pub fn new(ah: u16, qp: u16, qkey: u32) -> Self {
+        Self([field!(dest_qp, qp), field!(ah, ah), field!(qkey, qkey)])
+    }
+
+    /// The arguments of [`Self::new`].
+    #[inline(always)]
+    pub fn parts(self) -> (u16, u16, u32) {
+        let meta: Meta = transmute!([self.0[0], self.0[1], self.0[2], 0]);
+        (meta.ah, meta.dest_qp, meta.qkey)
+    }
 }
 
 /// The start of a range in the peer's registered memory.
@@ -45,9 +60,10 @@ pub trait Payload {
     /// Copies the bytes to the start of `target`, which is long enough.
     fn copy_to(&self, target: &mut [u8]);
 
-    /// Copies the bytes to the start of `words`, which are zero and many enough.
+    /// Fills `words`, which are many enough, with the bytes and then zeros.
     #[inline(always)]
     fn copy_to_words(&self, words: &mut [u64]) {
+        words.fill(0);
         self.copy_to(words.as_mut_bytes());
     }
 }
@@ -165,7 +181,9 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
             return Err(NotInline);
         }
         let control = sq::OP_SEND | sq::CTRL1_IMMEDIATE | sq::CTRL1_INLINE;
-        payload.copy_to_words(&mut start(self, to, control, length, immediate)[..Self::INLINE / 8]);
+        let (inline, unused) = start(self, to, control, length, immediate).split_at_mut(Self::INLINE / 8);
+        payload.copy_to_words(inline);
+        unused.fill(0);
         Ok(())
     }
 
@@ -175,9 +193,8 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
         let count = 1 + usize::from(second.is_some());
         let body = start(self, to, sq::OP_SEND | sq::CTRL1_IMMEDIATE, count, immediate);
         put_local(body, first);
-        if let Some(second) = second {
-            put_local(&mut body[BUFFER_WORDS..], second);
-        }
+        put_local(&mut body[BUFFER_WORDS..], second.unwrap_or_default());
+        body[2 * BUFFER_WORDS..].fill(0);
     }
 
     /// An RDMA between `local` and as many bytes at `remote`.
@@ -186,6 +203,7 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
         let body = start(self, to, direction as u8, 1, 0);
         put_remote(body, remote, local.length);
         put_local(&mut body[BUFFER_WORDS..], local);
+        body[2 * BUFFER_WORDS..].fill(0);
     }
 
     /// An RDMA write that carries `payload` in the entry. A standard entry refuses every length,
@@ -227,7 +245,7 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
             let buffers = <[Buffer]>::ref_from_bytes(body[..length * BUFFER_WORDS].as_bytes());
             Data::Buffers(buffers.unwrap_or_default())
         };
-        (Destination { ah: meta.ah, qp: meta.dest_qp, qkey: meta.qkey }, operation, data)
+        (Destination::new(meta.ah, meta.dest_qp, meta.qkey), operation, data)
     }
 }
 
@@ -241,35 +259,27 @@ impl Wqe for Wide {
     const INLINE_WRITE: bool = true;
 }
 
-/// A value in the place that a field of [`Meta`] has in its word.
-macro_rules! field {
-    ($name:ident, $value:expr) => {
-        u64::from($value) << (core::mem::offset_of!(Meta, $name) % 8 * 8)
-    };
-}
-
 /// The first word of `entry` as it goes into the ring.
 #[inline(always)]
 pub fn first_word(entry: &impl Wqe, req_id: u16, phase: bool) -> u64 {
     entry.as_ref()[0] | field!(req_id, req_id) | field!(ctrl2, phase)
 }
 
-/// Writes the meta descriptor, and returns the rest of the entry, zeroed.
+/// Writes the meta descriptor, and returns the rest of the entry.
 #[inline(always)]
 fn start(entry: &mut impl Wqe, to: Destination, control: u8, length: usize, immediate: u32) -> &mut [u64] {
     // Put together as whole words: a word loaded from narrower stores stalls the CPU.
     let words = [
         field!(ctrl1, sq::CTRL1_META | control)
             | field!(ctrl2, sq::CTRL2_FIXED)
-            | field!(dest_qp, to.qp)
+            | to.0[0]
             | field!(length, length as u16),
-        field!(immediate, immediate) | field!(ah, to.ah),
-        field!(qkey, to.qkey),
+        field!(immediate, immediate) | to.0[1],
+        to.0[2],
         0,
     ];
     let (head, body) = entry.as_mut().split_at_mut(META_WORDS);
     head.copy_from_slice(&words);
-    body.fill(0);
     body
 }
 
@@ -298,7 +308,7 @@ fn put(words: &mut [u64], buffer: Buffer) {
 mod tests {
     use super::*;
 
-    const TO: Destination = Destination { ah: 0x0102, qp: 0x0304, qkey: 0x0506_0708 };
+    const TO: Destination = Destination([0x0304 << 32, 0x0102 << 32, 0x0506_0708]);
     const REMOTE: Remote = Remote { address: 0x1000, key: 0xaabb_ccdd };
 
     #[test]

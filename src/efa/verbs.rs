@@ -57,7 +57,8 @@ impl<E: Wqe> Verbs<E> {
     #[inline(always)]
     fn add(&mut self, entry: &E, id: u16) {
         let (to, operation, data) = entry.decode();
-        let Some(handle) = self.device.handles.raw(to.ah, &mut self.handle) else {
+        let (ah, peer_qp, qkey) = to.parts();
+        let Some(handle) = self.device.handles.raw(ah, &mut self.handle) else {
             return self.refuse(id, cq::QUEUE_SEND, cq::status::LOCAL_BAD_AH);
         };
         let qp = self.qp;
@@ -90,7 +91,7 @@ impl<E: Wqe> Verbs<E> {
                     call!(qp, wr_set_sge_list(qp, list.len(), list.as_ptr()));
                 }
             }
-            call!(qp, wr_set_ud_addr(qp, handle.as_ptr(), to.qp.into(), to.qkey));
+            call!(qp, wr_set_ud_addr(qp, handle.as_ptr(), peer_qp.into(), qkey));
         }
         self.batch.push(id);
     }

@@ -74,7 +74,7 @@ impl From<Rdma> for Capabilities {
 pub struct Address {
     /// The queue pair.
     pub identity: Identity,
-    /// Most bytes in a packet.
+    /// Most bytes in a packet that it takes.
     pub segment: u16,
     /// The RDMA on offer.
     pub capabilities: Capabilities,
@@ -103,6 +103,9 @@ pub enum Unreachable {
     )]
     Version(u8),
 
+    /// The peer's device takes shorter packets.
+    #[error("the peer's device takes packets of at most {0} bytes; set UCX_SRD_SEG_SIZE={0} on both sides")]
+    Segment(u16),
     /// One side would read or write where the other cannot.
     #[error("only one side has RDMA {0}; set UCX_SRD_RDMA_{0}=n on both")]
     Rdma(&'static str),
@@ -178,12 +181,6 @@ impl Address {
         })
     }
 
-    /// Most bytes in an active message: a segment less the introduction, in whole words.
-    #[inline(always)]
-    pub fn max_message(&self) -> usize {
-        usize::from(self.segment) - wire::INTRODUCTION_LEN.next_multiple_of(8)
-    }
-
     /// The RDMA that works between the two.
     pub fn shared_capabilities(&self, peer: &Self) -> Capabilities {
         let mut shared = self.capabilities & peer.capabilities;
@@ -193,14 +190,16 @@ impl Address {
         shared
     }
 
-    /// Checks that all that UCP may do on a lane to `peer` works.
+    /// Checks that all that UCP may do on a lane to `peer` works, with packets up to `segment`.
     ///
     /// UCP makes an RMA lane to any peer that has some RDMA, and then picks put or get on it by the
     /// local interface alone.
-    pub fn check_reachable(&self, peer: &Self) -> Result<(), Unreachable> {
+    pub fn check_reachable(&self, peer: &Self, segment: u16) -> Result<(), Unreachable> {
         let different = self.capabilities ^ peer.capabilities;
         let both = self.capabilities & peer.capabilities;
-        if self.capabilities.is_empty() || peer.capabilities.is_empty() {
+        if segment > peer.segment {
+            Err(Unreachable::Segment(peer.segment))
+        } else if self.capabilities.is_empty() || peer.capabilities.is_empty() {
             Ok(())
         } else if self.shared_capabilities(peer) != both {
             Err(Unreachable::Generation)
@@ -246,10 +245,14 @@ mod tests {
     fn reaches_only_peers_on_which_every_advertised_operation_works() {
         let with = |capabilities, generation| Address { capabilities, generation, ..ADDRESS };
         let reader = with(Capabilities::READ, 2);
-        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::empty(), 0)), Ok(()));
-        assert_eq!(ADDRESS.check_reachable(&reader), Err(Unreachable::Rdma("WRITE")));
-        assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0)), Err(Unreachable::Generation));
-        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::READ, 0)), Err(Unreachable::Generation));
+        assert_eq!(
+            ADDRESS.check_reachable(&Address { segment: 512, ..ADDRESS }, 8928),
+            Err(Unreachable::Segment(512))
+        );
+        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::empty(), 0), 8928), Ok(()));
+        assert_eq!(ADDRESS.check_reachable(&reader, 8928), Err(Unreachable::Rdma("WRITE")));
+        assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Generation));
+        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Generation));
     }
 
     proptest! {
@@ -261,7 +264,7 @@ mod tests {
             bytes[at] = byte;
             if let Ok(address) = Address::unpack(Gid([7; 16]), &bytes[..keep]) {
                 prop_assert_eq!(&address.pack_interface()[..], &bytes[..keep]);
-                prop_assert!(address.max_message() >= 64);
+                prop_assert!(wire::max_message(address.segment) >= 64);
             }
         }
     }

@@ -21,7 +21,8 @@ impl<N: Nic> Core<N> {
     /// Ends an ordinary request that has succeeded, if nothing else waits for that. Gives its token.
     #[inline(always)]
     pub(super) fn try_complete(&mut self, slot: Slot) -> Option<Option<Token>> {
-        let request = self.requests.get(slot).filter(|request| Flags::ORDINARY.contains(request.flags))?;
+        let request = &self.requests.slots.get(usize::from(slot))?.request;
+        let request = *Flags::ORDINARY.contains(request.flags).then_some(request)?;
         let endpoint = self.endpoints.get_mut(request.endpoint.index()).filter(|it| !it.watched)?;
         let connection = self.connections.get_mut(request.connection as usize).filter(|it| !it.watched)?;
         self.requests.release(slot);

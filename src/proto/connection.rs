@@ -11,7 +11,7 @@ use super::fault::Cause;
 use super::nic::{AddressHandle, Nic};
 use super::request::{Flags, Lane, Posted, Request};
 use super::service::{Backoff, Chore, Timer};
-use super::wire::{HALF_WINDOW, Header, Introduction, Kind};
+use super::wire::{HALF_WINDOW, Header, Introduction, Kind, max_message};
 use super::{Core, Entry};
 
 /// Pauses before a packet is tried again on a receiver that was not ready.
@@ -170,10 +170,10 @@ impl<N: Nic> Core<N> {
         }
         let capabilities = self.settings.address.shared_capabilities(peer);
         let id = self.connections.insert(Connection {
-            destination: Destination { ah: handle.number(), qp: peer.identity.qp, qkey: peer.identity.qkey },
+            destination: Destination::new(handle.number(), peer.identity.qp, peer.identity.qkey),
             next: Header::default(),
             outstanding: [0; 3],
-            max_message: self.max_message().min(peer.max_message()) as u16,
+            max_message: max_message(self.settings.segment.min(peer.segment)) as u16,
             gate: Gate::empty(),
             watched: false,
             scheduled: false,

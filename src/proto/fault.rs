@@ -128,9 +128,7 @@ fn explain(code: u8) -> &'static str {
              new address"
         }
         status::REMOTE_NOT_READY => "the peer has no receive posted; check that it calls progress",
-        status::REMOTE_TOO_SHORT => {
-            "the peer's receive buffer is too short; give UCX_SRD_SEG_SIZE one value on both sides"
-        }
+        status::REMOTE_TOO_SHORT => "the peer's receive buffer is too short; lower UCX_SRD_SEG_SIZE",
         status::REMOTE_BAD_RESPONSE => {
             "the peer's device gave an unexpected response; see the kernel log on both hosts"
         }

@@ -76,6 +76,8 @@ type Entry<N> = <<N as Nic>::Queue as Queue>::Entry;
 pub struct Settings {
     /// The interface's own address.
     pub address: Address,
+    /// Most bytes in a packet sent, which is no more than the address takes.
+    pub segment: u16,
     /// Most requests in the send queue.
     pub send_depth: u16,
     /// Most buffers in the receive queue.
@@ -178,15 +180,9 @@ impl<N: Nic> Core<N> {
         &self.counters
     }
 
-    /// Most bytes in an active message.
-    #[inline(always)]
-    pub fn max_message(&self) -> usize {
-        self.settings.address.max_message()
-    }
-
     /// Most bytes in an RDMA through a send buffer.
     #[inline(always)]
     pub fn max_copied_rdma(&self) -> usize {
-        usize::from(self.settings.address.segment)
+        usize::from(self.settings.segment)
     }
 }

@@ -81,13 +81,13 @@ impl<N: Nic> Core<N> {
             return false;
         }
         let (handle, own) = (handle.clone(), &self.settings.address.identity);
-        let to = Destination { ah: handle.number(), qp: stream.sender.qp, qkey: stream.sender.qkey };
+        let to = Destination::new(handle.number(), stream.sender.qp, stream.sender.qkey);
         let header = match kind {
             Kind::Accept => Header::accept(stream.expected.header.generation()),
             _ => Header::default().with(kind, 0),
         };
         let introduction = Introduction { gid: own.gid, qkey: own.qkey, conn_sn: stream.conn_sn };
-        let payload = introduction.emit_reply(to.qkey);
+        let payload = introduction.emit_reply(stream.sender.qkey);
         stream.owes = None;
 
         let (slot, _) = self.requests.take(Request::bare(0, Lane::Rdma, Flags::CONTROL | Flags::REPLY));

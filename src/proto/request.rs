@@ -1,5 +1,6 @@
 //! Request slots. There is one per send queue credit, and its index is the request id.
 
+use efa_io::sq::NARROW_SIZE;
 use efa_io::wqe::Wqe;
 
 use super::buffers::{NO_BUFFER, TxBuffer};
@@ -8,7 +9,7 @@ use super::endpoint::EndpointId;
 use super::nic::{Nic, Queue};
 use super::rma::Fetch;
 use super::wire::Header;
-use super::{Core, Entry, Token};
+use super::{Core, Counters, Entry, Token};
 
 /// Index of a slot.
 pub(super) type Slot = u16;
@@ -86,6 +87,7 @@ impl Request {
 
 /// A request and its entry. The ring cannot be read, so a retry needs this copy.
 #[derive(Clone, Copy)]
+#[repr(C, align(32))]
 pub(super) struct Posted<E> {
     pub entry: E,
     pub request: Request,
@@ -173,11 +175,18 @@ impl<N: Nic> Core<N> {
     /// Posts and counts the entry for `slot`.
     #[inline(always)]
     pub(super) fn post(&mut self, entry: &Entry<N>, slot: Slot, inline: bool, batched: bool) {
-        if inline { &self.counters.inline_wqes } else { &self.counters.buffer_wqes }.add(1);
-        if !batched {
-            self.nic.queue().post(entry, slot);
-        } else if !self.nic.queue().post_batched(entry, slot) {
-            self.counters.unrung_wqes.add(1);
+        post(self.nic.queue(), &self.counters, entry, slot, inline, batched);
+    }
+
+    /// The same for the entry that has just been built in the slot.
+    #[inline(always)]
+    pub(super) fn post_kept(&mut self, slot: Slot, inline: bool, batched: bool) {
+        let entry = &self.requests.slots[usize::from(slot)].entry;
+        // A standard entry is still in registers, and a copy keeps it there across the fence.
+        if size_of_val(entry) == NARROW_SIZE {
+            self.post(&{ *entry }, slot, inline, batched);
+        } else {
+            post(self.nic.queue(), &self.counters, entry, slot, inline, batched);
         }
     }
 
@@ -193,5 +202,22 @@ impl<N: Nic> Core<N> {
         if self.nic.queue().ring() {
             self.counters.unrung_wqes.add(-1);
         }
+    }
+}
+
+#[inline(always)]
+fn post<Q: Queue>(
+    queue: &mut Q,
+    counters: &Counters,
+    entry: &Q::Entry,
+    slot: Slot,
+    inline: bool,
+    batched: bool,
+) {
+    if inline { &counters.inline_wqes } else { &counters.buffer_wqes }.add(1);
+    if !batched {
+        queue.post(entry, slot);
+    } else if !queue.post_batched(entry, slot) {
+        counters.unrung_wqes.add(1);
     }
 }

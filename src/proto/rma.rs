@@ -70,8 +70,10 @@ impl<N: Nic> Core<N> {
             self.put_inline(id, remote, data);
             return Ok(());
         }
-        let reservation = self.reserve_put(id)?;
-        data.copy_to(self.reserved_bytes(reservation));
+        self.admit(id, need(Rdma::Write, true))?;
+        let buffer = self.tx.take();
+        data.copy_to(self.tx.bytes(buffer, 0));
+        let reservation = self.reserve_admitted_put(id, buffer);
         self.commit_put(reservation, remote, data.len())
     }
 
@@ -80,10 +82,15 @@ impl<N: Nic> Core<N> {
     pub fn reserve_put(&mut self, id: EndpointId) -> Result<Reservation, Refusal> {
         self.admit(id, need(Rdma::Write, true))?;
         let buffer = self.tx.take();
+        Ok(self.reserve_admitted_put(id, buffer))
+    }
+
+    #[inline(always)]
+    fn reserve_admitted_put(&mut self, id: EndpointId, buffer: TxBuffer) -> Reservation {
         let (slot, _) = self.start_rdma(id, Flags::empty(), buffer, None);
         let endpoint = &self.endpoints[id.index()];
         let (connection, batched) = (endpoint.connection, endpoint.batches());
-        Ok(Reservation { slot, buffer, connection, header: Header::default(), batched })
+        Reservation { slot, buffer, connection, header: Header::default(), batched }
     }
 
     /// Writes the `length` bytes that the host has packed.
@@ -97,7 +104,7 @@ impl<N: Nic> Core<N> {
         let Reservation { slot, buffer, connection, batched, .. } = reservation;
         if length == 0 || length > self.max_copied_rdma() {
             self.unreserve(slot);
-            return if length == 0 { Ok(()) } else { Err(Refusal::TooLong(self.settings.address.segment)) };
+            return if length == 0 { Ok(()) } else { Err(Refusal::TooLong(self.settings.segment)) };
         }
         let to = self.connections[connection as usize].destination;
         let mut entry = Entry::<N>::default();

@@ -4,11 +4,11 @@ use efa_io::sq;
 use efa_io::wqe::{Payload, Wqe};
 
 use super::admission::{Need, Refusal};
-use super::buffers::NO_BUFFER;
+use super::buffers::{NO_BUFFER, TxBuffer};
 use super::endpoint::{EndpointId, Flags as EndpointFlags};
 use super::flush::Flushed;
 use super::nic::Nic;
-use super::request::{Flags, Posted, Request, Reservation};
+use super::request::{Flags, Lane, Posted, Request, Reservation};
 use super::wire::{self, Header, INTRODUCTION_LEN, Kind};
 use super::{Core, Entry, Token};
 
@@ -53,8 +53,11 @@ impl<N: Nic> Core<N> {
             && self.admits_at_once(endpoint, Need::PACKET)
             && length <= self.limit(endpoint)
         {
-            let reservation = self.reserve_admitted(endpoint);
-            self.copy_and_commit(reservation, id, payload);
+            // Copying first leaves nothing of the request to save across the call.
+            let buffer = self.tx.take();
+            payload.copy_to(self.tx.bytes(buffer, 0));
+            let reservation = self.reserve_admitted(endpoint, buffer);
+            self.commit(reservation, reservation.header.with(Kind::Message, id), length, None);
             Ok(())
         } else if self.try_append(endpoint, id, payload) {
             Ok(())
@@ -87,30 +90,25 @@ impl<N: Nic> Core<N> {
             bundle.append(self.tx.bytes(reservation.buffer, 0), id, payload);
             self.turn.as_mut().expect("the endpoint is dispatching").bundle = Some(bundle);
         } else {
-            self.copy_and_commit(reservation, id, payload);
+            payload.copy_to(self.reserved_bytes(reservation));
+            self.commit(reservation, reservation.header.with(Kind::Message, id), length, None);
         }
         Ok(())
-    }
-
-    #[inline(always)]
-    fn copy_and_commit(&mut self, reservation: Reservation, id: u8, payload: &(impl Payload + ?Sized)) {
-        payload.copy_to(self.reserved_bytes(reservation));
-        self.commit(reservation, reservation.header.with(Kind::Message, id), payload.length(), None);
     }
 
     /// Takes a packet number and a buffer for a message that the host packs.
     #[inline(always)]
     pub fn reserve_message(&mut self, id: EndpointId) -> Result<Reservation, Refusal> {
         self.admit(id, Need::PACKET)?;
-        Ok(self.reserve_admitted(id))
+        let buffer = self.tx.take();
+        Ok(self.reserve_admitted(id, buffer))
     }
 
     #[inline(always)]
-    fn reserve_admitted(&mut self, id: EndpointId) -> Reservation {
+    fn reserve_admitted(&mut self, id: EndpointId, buffer: TxBuffer) -> Reservation {
         let endpoint = &mut self.endpoints[id.index()];
         let (connection, batched) = (endpoint.connection, endpoint.batches());
         let (header, lane) = self.connections[connection as usize].number();
-        let buffer = self.tx.take();
         let (slot, _) = self.requests.take(Request { buffer, ..endpoint.start(id, lane, Flags::empty()) });
         Reservation { slot, buffer, connection, header, batched }
     }
@@ -197,14 +195,13 @@ impl<N: Nic> Core<N> {
     fn send_inline(&mut self, id: EndpointId, message: u8, payload: &(impl Payload + ?Sized), batched: bool) {
         let endpoint = &mut self.endpoints[id.index()];
         let connection = &mut self.connections[endpoint.connection as usize];
+        let request = endpoint.start(id, Lane::Even, Flags::INLINE);
         let (header, lane) = connection.number();
+        let (slot, entry) = self.requests.take(Request { lane, ..request });
         let destination = connection.destination;
-        let (slot, kept) = self.requests.take(endpoint.start(id, lane, Flags::INLINE));
-        let mut entry = Entry::<N>::default();
         let built = entry.set_inline_send(destination, header.with(Kind::Message, message).0, payload);
         built.expect("the inline size is within the entry's");
-        *kept = entry;
-        self.post(&entry, slot, true, batched);
+        self.post_kept(slot, true, batched);
     }
 
     /// Posts a reserved packet: `length` bytes of its buffer, then `data`.
@@ -218,11 +215,10 @@ impl<N: Nic> Core<N> {
             introduction.emit().copy_to(self.tx.bytes(buffer, prefix));
         }
         let (to, length) = (connection.destination, prefix + length);
-        let mut entry = Entry::<N>::default();
-        let inline = data.is_none()
-            && self.fits_inline(length)
-            && entry.set_inline_send(to, header.0, &self.tx.bytes(buffer, prefix)[..length]).is_ok();
-        let Posted { entry: kept, request } = &mut self.requests.slots[usize::from(slot)];
+        let fits = data.is_none() && self.fits_inline(length);
+        let Posted { entry, request } = &mut self.requests.slots[usize::from(slot)];
+        let inline =
+            fits && entry.set_inline_send(to, header.0, &self.tx.bytes(buffer, prefix)[..length]).is_ok();
         match data {
             None if inline => request.flags.insert(Flags::INLINE),
             Some(data) if length == 0 => entry.set_send(to, header.0, data, None),
@@ -231,8 +227,7 @@ impl<N: Nic> Core<N> {
         if inline || length == 0 {
             self.tx.release(std::mem::replace(&mut request.buffer, NO_BUFFER));
         }
-        *kept = entry;
-        self.post(&entry, slot, inline, batched);
+        self.post_kept(slot, inline, batched);
     }
 
     #[inline(never)]

@@ -26,6 +26,11 @@ pub const PART_HEADER_LEN: usize = 8;
 
 const MAGIC: [u8; 3] = *b"SRD";
 
+/// Most bytes in an active message: a segment less the introduction, in whole words.
+pub fn max_message(segment: u16) -> usize {
+    usize::from(segment) - INTRODUCTION_LEN.next_multiple_of(8)
+}
+
 /// What a packet is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]

@@ -12,6 +12,7 @@ use super::iface::Common;
 use super::md::Domain;
 use super::status::run;
 use crate::proto::address::{Capabilities, DEVICE_LEN, INTERFACE_LEN};
+use crate::proto::wire::max_message;
 use crate::proto::{MAX_SCATTER, Settings};
 
 /// One way, for an inline message within a placement group.
@@ -39,7 +40,7 @@ pub struct Limits {
     pub message: usize,
     pub header: usize,
     pub short_put: usize,
-    pub copied_rdma: usize,
+    pub segment: u16,
     pub rdma: usize,
     paths: u32,
     /// Bytes per second.
@@ -48,18 +49,18 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(domain: &Domain, settings: &Settings, paths: u32) -> Self {
-        let (info, segment) = (&domain.device.info, usize::from(settings.address.segment));
+        let (info, segment) = (&domain.device.info, usize::from(settings.segment));
         let pci_bandwidth = domain.plugin.host.functions.ucs_topo_get_pci_bw;
         // SAFETY: the strings outlive the call.
         let bus =
             domain.pci_position().map(|(name, path)| unsafe { pci_bandwidth(name.as_ptr(), path.as_ptr()) });
         let wire = info.bandwidth * segment as f64 / (segment as f64 + PACKET_OVERHEAD);
-        let message = settings.address.max_message();
+        let message = max_message(settings.segment);
         Self {
             message,
             header: message.min(MAX_HEADER),
             short_put: segment.min(MAX_SHORT_PUT),
-            copied_rdma: segment,
+            segment: settings.segment,
             rdma: info.max_rdma as usize,
             paths,
             bandwidth: bus.map_or(wire, |bus| wire.min(bus)),
@@ -104,12 +105,12 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         (cap.am.align_mtu, cap.put.align_mtu, cap.get.align_mtu) = (1, 1, 1);
         if common.address.capabilities.contains(Capabilities::WRITE) {
             cap.flags |= flags!(UCT_IFACE_FLAG_PUT_SHORT, UCT_IFACE_FLAG_PUT_BCOPY, UCT_IFACE_FLAG_PUT_ZCOPY);
-            (cap.put.max_short, cap.put.max_bcopy) = (limits.short_put, limits.copied_rdma);
+            (cap.put.max_short, cap.put.max_bcopy) = (limits.short_put, limits.segment.into());
             (cap.put.max_zcopy, cap.put.max_iov) = (limits.rdma, 1);
         }
         if common.address.capabilities.contains(Capabilities::READ) {
             cap.flags |= flags!(UCT_IFACE_FLAG_GET_BCOPY, UCT_IFACE_FLAG_GET_ZCOPY);
-            (cap.get.max_bcopy, cap.get.max_zcopy, cap.get.max_iov) = (limits.copied_rdma, limits.rdma, 1);
+            (cap.get.max_bcopy, cap.get.max_zcopy, cap.get.max_iov) = (limits.segment.into(), limits.rdma, 1);
         }
         (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, INTERFACE_LEN);
         attr.dev_num_paths = limits.paths;

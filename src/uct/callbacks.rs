@@ -1,120 +1,19 @@
-//! Calls from the protocol back into UCX, and the receive buffers that handlers keep.
+//! Calls from the protocol back into UCX.
 
-use std::cell::UnsafeCell;
 use std::ffi::c_void;
-use std::mem::offset_of;
 use std::ptr;
 
-use uct_abi::Host;
 use uct_abi::layout::BaseIface;
 use uct_abi::sys::*;
 
-use super::iface::{Common, Iface};
+use super::iface::Iface;
 use super::log;
-use super::status::{self, Outcome, guard};
-use crate::efa::{BufferLayout, DataPath, Port};
-use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, RxBuffer, Status, Token};
-
-/// The largest headroom and alignment. Each receive buffer pays for both.
-const MAX_PADDING: usize = 1 << 20;
+use super::status;
+use crate::efa::{DataPath, Port};
+use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Status, Token};
 
 /// The function that unpacks a buffered read.
 pub type Unpack = unsafe extern "C" fn(*mut c_void, *const c_void, usize);
-
-/// Precedes the descriptor of a kept buffer. UCX reads the last word to release it.
-#[repr(C, packed)]
-struct Receipt {
-    buffer: RxBuffer,
-    release: *const uct_recv_desc_t,
-}
-
-/// How messages are laid out for handlers, and how kept ones come back.
-pub struct Loans {
-    pub layout: BufferLayout,
-    /// What the handler may write before a message that it can keep.
-    headroom: usize,
-    release: uct_recv_desc_t,
-    /// One less than the alignment that the user asked for.
-    align_mask: usize,
-    /// Where a message that shared a packet is copied to align it.
-    scratch: UnsafeCell<Vec<u8>>,
-}
-
-impl Loans {
-    /// # Safety
-    /// `params` is the argument of `iface_open`.
-    pub unsafe fn new(host: &Host, params: *const uct_iface_params_t, segment: u16) -> Outcome<Self> {
-        let (mut align, mut align_offset) = (0, 0);
-        // SAFETY: the caller's promise, and the mask says which parameters are set.
-        let (headroom, asked) = unsafe {
-            let status = (host.functions.uct_iface_param_am_alignment)(
-                params,
-                segment.into(),
-                0,
-                0,
-                &mut align,
-                &mut align_offset,
-            );
-            if status != UCS_OK {
-                return Err(status);
-            }
-            let has = |field| (*params).field_mask & u64::from(field) != 0;
-            let headroom = if has(UCT_IFACE_PARAM_FIELD_RX_HEADROOM) { (*params).rx_headroom } else { 0 };
-            (headroom, has(UCT_IFACE_PARAM_FIELD_AM_ALIGNMENT))
-        };
-        if !align.is_power_of_two() || align.max(headroom) > MAX_PADDING {
-            tracing::error!(
-                "am_alignment is {align} and rx_headroom {headroom}; keep both within 1 MiB, the first a power of two"
-            );
-            return Err(UCS_ERR_INVALID_PARAM);
-        }
-        Ok(Self {
-            layout: BufferLayout { segment, headroom: size_of::<Receipt>() + headroom, align, align_offset },
-            headroom,
-            release: uct_recv_desc_t::default(),
-            align_mask: if asked { align - 1 } else { 0 },
-            scratch: UnsafeCell::new(if asked { vec![0; align + usize::from(segment)] } else { Vec::new() }),
-        })
-    }
-
-    pub fn released_by(self, release: unsafe extern "C" fn(*mut uct_recv_desc_t, *mut c_void)) -> Self {
-        Self { release: uct_recv_desc_t { cb: Some(release) }, ..self }
-    }
-
-    /// The bytes at `data`, or a copy of them that is aligned as the user asked.
-    ///
-    /// # Safety
-    /// `data` has `length` bytes, at most a segment, and no handler is running.
-    #[inline(always)]
-    unsafe fn aligned(&self, data: *mut u8, length: usize) -> *mut u8 {
-        let shortfall = |address: *mut u8| {
-            address.addr().wrapping_add(self.layout.align_offset).wrapping_neg() & self.align_mask
-        };
-        if shortfall(data) == 0 {
-            return data;
-        }
-        // SAFETY: the scratch area has room for a segment at any alignment, and nothing else uses it.
-        unsafe {
-            let scratch = (*self.scratch.get()).as_mut_ptr();
-            let copy = scratch.add(shortfall(scratch));
-            copy.copy_from_nonoverlapping(data, length);
-            copy
-        }
-    }
-}
-
-/// Takes back a buffer that a handler kept.
-pub unsafe extern "C" fn release<Q: DataPath>(hook: *mut uct_recv_desc_t, descriptor: *mut c_void) {
-    // SAFETY: `deliver` wrote the receipt, whose hook is a field of an interface with this data path.
-    guard((), || unsafe {
-        let iface =
-            Iface::<Q>::of(hook.byte_sub(offset_of!(Common, loans) + offset_of!(Loans, release)).cast());
-        let buffer = descriptor.cast::<Receipt>().sub(1).read().buffer;
-        if iface.common.origin.is_here() {
-            iface.with_core(|core| core.release(buffer));
-        }
-    });
-}
 
 /// The token for a completion or a pending request, unless it is null.
 #[inline(always)]
@@ -165,17 +64,13 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
             let base = self.common.base.get().cast::<BaseIface>();
             super::observed::received(base, message.id, data, length);
             let handler = (*base).am[usize::from(message.id % proto::wire::MESSAGE_IDS)];
-            let Some(buffer) = message.loan() else {
-                (handler.cb)(handler.arg, loans.aligned(data, length).cast(), length, 0);
-                return false;
-            };
-            let kept =
-                (handler.cb)(handler.arg, data.cast(), length, UCT_CB_PARAM_FLAG_DESC) == UCS_INPROGRESS;
-            if kept {
-                let descriptor = ptr::with_exposed_provenance_mut::<Receipt>(data.addr() - loans.headroom);
-                descriptor.sub(1).write(Receipt { buffer, release: &loans.release });
+            match message.loan() {
+                Some(buffer) => loans.lend(handler, bytes, buffer, &mut None),
+                None => {
+                    loans.show(handler, bytes);
+                    false
+                }
             }
-            kept
         }
     }
 

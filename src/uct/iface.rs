@@ -14,9 +14,9 @@ use uct_abi::sys::*;
 use uct_abi::{Host, Table};
 
 use super::attributes::Limits;
-use super::callbacks::Loans;
 use super::config::Config;
 use super::endpoint::Inbox;
+use super::loans::Loans;
 use super::md::Domain;
 use super::settings::Options;
 use super::status::{self, Outcome, guard, run};
@@ -165,7 +165,7 @@ impl Opening<'_> {
         let (device, identity) = (&self.domain.device, pair.identity());
         let address = Address {
             identity,
-            segment: self.options.segment.min(device.info.max_segment),
+            segment: device.info.max_segment,
             capabilities: self.options.capabilities & device.info.capabilities,
             generation: device.info.generation(),
         };
@@ -196,6 +196,7 @@ impl Opening<'_> {
         let host = &domain.plugin.host;
         let settings = Settings {
             address,
+            segment: options.segment.min(address.segment),
             send_depth: plan.send_depth,
             receive_depth: plan.receive_depth,
             inline_size: plan.inline_size,
@@ -215,7 +216,7 @@ impl Opening<'_> {
             origin: domain.device.origin(),
             progressing: Cell::new(false),
             limits,
-            loans: loans.released_by(super::callbacks::release::<Q>),
+            loans: loans.for_interface::<Q>(limits.message),
             wakeup,
             host,
             device: domain.device.clone(),

@@ -12,6 +12,7 @@ mod config;
 mod endpoint;
 mod entry;
 mod iface;
+mod loans;
 mod log;
 mod md;
 mod observed;

@@ -79,7 +79,9 @@ pub unsafe extern "C" fn is_reachable(iface: uct_iface_h, params: *const Reachab
             packed!(params, iface_addr if P::IFACE_ADDR, iface_addr_length if P::IFACE_ADDR_LENGTH),
         );
         let same_device_only = (*params).field_mask & P::SCOPE != 0 && (*params).scope == P::SCOPE_DEVICE;
-        let reason = match peer.and_then(|peer| common.address.check_reachable(&peer).map(|()| peer)) {
+        let reason = match peer
+            .and_then(|peer| common.address.check_reachable(&peer, common.limits.segment).map(|()| peer))
+        {
             Ok(peer) if same_device_only && peer.identity.gid != common.address.identity.gid => {
                 "it is another device".into()
             }

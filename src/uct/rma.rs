@@ -163,7 +163,7 @@ pub unsafe extern "C" fn get_bcopy<Q: DataPath>(
         if length == 0 {
             return Ok(UCS_OK);
         }
-        target.common().check_length("get_bcopy", length, target.common().limits.copied_rdma)?;
+        target.common().check_length("get_bcopy", length, target.common().limits.segment.into())?;
         let fetch =
             Fetch { unpack: [unpack as *mut c_void, argument].map(|it| it.expose_provenance()), length };
         target

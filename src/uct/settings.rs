@@ -33,7 +33,7 @@ pub const KEYS: [Key; 14] = [
         c"<number>, \"max\" or \"auto\"",
         c"Most payload bytes in a work queue entry. auto is 32. More selects wide (128-byte) entries.",
     ),
-    key(c"SEG_SIZE", c"inf", NUMBER, c"Most bytes in a packet, up to the device's limit. Use one value in a whole job."),
+    key(c"SEG_SIZE", c"inf", NUMBER, c"Most bytes in a packet sent, up to the device's limit."),
     key(c"TX_QUEUE_LEN", c"256", NUMBER, c"Most requests in the send queue, up to the device's limit."),
     key(c"RX_QUEUE_LEN", c"1024", NUMBER, c"Most buffers in the receive queue, up to the device's limit."),
     key(c"TX_MAX_POLL", c"128", NUMBER, c"Most send completions to take in one progress call."),

@@ -13,7 +13,7 @@ fn facts(common: &Common) -> Vec<(&'static str, String)> {
     let numbers = [
         ("inline_size", plan.inline_size as u64),
         ("entry_size", plan.entry_size() as u64),
-        ("segment_size", common.address.segment.into()),
+        ("segment_size", common.limits.segment.into()),
         ("tx_queue_len", plan.send_depth.into()),
         ("rx_queue_len", plan.receive_depth.into()),
         ("qp_number", common.address.identity.qp.into()),

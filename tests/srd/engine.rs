@@ -81,8 +81,7 @@ fn compare<E: Wqe>() {
     let landing = region.range(buffer.address() + 40_000, 8928).unwrap();
     let lkey_ctrl = landing.key | rq::FIRST | rq::LAST;
     let landing = rq::Descriptor { address: landing.address, req_id: 0, length: 8928, lkey_ctrl };
-    let entries =
-        operations::<E>(Destination { ah: handle.number(), qp: target.qp, qkey: target.qkey }, &region);
+    let entries = operations::<E>(Destination::new(handle.number(), target.qp, target.qkey), &region);
     assert!(entries.len() > 2 * DEPTH as usize && entries.len() % 2 == 1);
 
     fabric().capture(true);

@@ -128,17 +128,36 @@ fn the_segment_size_bounds_a_packet() {
 }
 
 #[test]
-fn peers_with_different_segment_sizes_share_the_smaller() {
+fn the_segment_size_bounds_only_what_is_sent() {
     Setup::new().run(|| {
         let (large, small) = (Node::new(0), Node::with(1, &[("SRD_SEG_SIZE", "1k")]));
         for (from, to) in [(&small, &large), (&large, &small)] {
             assert_eq!(from.reaches(&to.address(), false), Ok(()));
         }
         let sender = large.connected(&small, 0);
-        assert_eq!(sender.try_send(Am::Bcopy, 2000, None), Status::INVALID_PARAM);
-        assert!(expect_log(&["efa_0", "SEG_SIZE"]).iter().any(|line| line.level == Level::Error));
-        post(|| sender.try_send(Am::Bcopy, 900, None));
+        post(|| sender.try_send(Am::Bcopy, 8000, None));
         small.catch_up(&sender);
+        assert_eq!(small.connected(&large, 1).try_send(Am::Short, 2000, None), Status::INVALID_PARAM);
+        assert!(expect_log(&["efa_1", "SEG_SIZE"]).iter().any(|line| line.level == Level::Error));
+    });
+}
+
+/// UCP's pools for copies have no room for these, so they must come as descriptors.
+#[test]
+fn unexpected_messages_above_the_receivers_segment_size_survive_a_shortage_of_buffers() {
+    Setup::new().run(|| {
+        let small = [("SRD_SEG_SIZE", "512"), ("SRD_RX_QUEUE_LEN", "1")];
+        let worker =
+            |settings| App::of(ucp::Worker::new(&ucp::Context::new(FEATURES, settings).unwrap()).unwrap());
+        let (a, b) = (worker(&[]), worker(&small));
+        let (ep, source) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), patterned(1, 200_000));
+        let pieces = || (0..50).map(|index| index * 4000..(index + 1) * 4000);
+        pieces().for_each(|range| complete(ep.tag_send(source.span(range), 1)));
+        complete(ep.flush());
+        let sink = Buffer::new(200_000);
+        pieces().for_each(|range| complete(b.tag_recv(sink.span(range), 1, !0)));
+        expect_bytes(&sink.to_vec(), &source.to_vec());
+        outcome(&ep.close(false));
     });
 }
 

@@ -69,7 +69,7 @@ impl<E> Drop for Bench<E> {
 
 fn entry<E: Wqe>(fill: u8) -> E {
     let mut entry = E::default();
-    entry.set_inline_send(Destination { ah: 1, qp: 2, qkey: 3 }, 4, &[fill; 80][..E::INLINE]).unwrap();
+    entry.set_inline_send(Destination::new(1, 2, 3), 4, &[fill; 80][..E::INLINE]).unwrap();
     entry
 }
 

@@ -108,15 +108,15 @@ impl World {
         for (index, node) in self.nodes.iter().enumerate() {
             node.assert_rung();
             for (slot, entry) in node.core(|core| std::mem::take(&mut core.nic.rings.rung)) {
-                let to = entry.decode().0;
-                let gid = node.core(|core| core.nic.handles.gid(to.ah)).expect("the address handle exists");
+                let (ah, qp, qkey) = entry.decode().0.parts();
+                let gid = node.core(|core| core.nic.handles.gid(ah)).expect("the address handle exists");
                 let straggles = self.scenario.stragglers
                     && node.model().one_in(if self.scenario.churn { 200 } else { 20_000 });
                 self.fabric.flights.push(Flight {
                     node: index,
                     life: node.life,
                     from: node.address.identity,
-                    to: Identity { gid, qp: to.qp, qkey: to.qkey },
+                    to: Identity { gid, qp, qkey },
                     slot,
                     entry,
                     outcome: None,
@@ -139,7 +139,7 @@ impl World {
         let sender = &self.nodes[flight.node];
         let alive = sender.life == flight.life;
         if alive {
-            let gid = sender.core(|core| core.nic.handles.gid(flight.entry.decode().0.ah));
+            let gid = sender.core(|core| core.nic.handles.gid(flight.entry.decode().0.parts().0));
             assert_eq!(gid, Some(flight.to.gid), "an address handle went before its request");
         }
         match flight.outcome {

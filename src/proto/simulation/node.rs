@@ -46,6 +46,7 @@ impl Node {
         };
         let settings = Settings {
             address,
+            segment: SEGMENT,
             send_depth: scenario.send_depth,
             receive_depth: scenario.receive_depth,
             inline_size: scenario.inline_size,
