@@ -6,7 +6,7 @@ gtest: gtest-build
 	@$(BUILT)/gtest-bridge $(ARGS) -- "$$FILTER"
 
 gtest-quick: gtest-build
-	$(BUILT)/gtest-bridge --quick
+	$(BUILT)/gtest-bridge --quick --timeout 240
 
 gtest-build: all
 	gtest-bridge/host/build.sh

@@ -56,7 +56,7 @@ struct Options {
     #[arg(long, short)]
     jobs: Option<NonZero<usize>>,
     /// The time after which a case counts as hung
-    #[arg(long, value_name = "SECONDS", default_value = "300")]
+    #[arg(long, value_name = "SECONDS", default_value = "900")]
     timeout: NonZero<u32>,
     /// Where to write JUnit XML. With --compare, the built-in's goes beside it
     #[arg(long, value_name = "FILE", default_value = "target/gtest.xml")]
