@@ -45,7 +45,7 @@ impl Launcher {
         let mut command = Command::new(&self.gtest);
         command.args(["--gtest_color=no", "-s", &self.seed.to_string()]);
         // A crash must end the process, not wait for a debugger.
-        command.env("UCX_HANDLE_ERRORS", "bt").env_remove("LD_PRELOAD");
+        command.env("UCX_HANDLE_ERRORS", "bt").env_remove("LD_PRELOAD").env_remove("UCX_PLUGIN_PATH");
         if self.srd == Srd::Plugin {
             command.env("LD_PRELOAD", self.library(PLUGIN)?);
         }

@@ -11,6 +11,7 @@ mod transcript;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -66,19 +67,33 @@ struct Options {
     check_layouts: Option<PathBuf>,
 }
 
-fn main() -> Result<ExitCode> {
+fn main() -> ExitCode {
     let options = Options::parse();
-    if let Some(tree) = &options.check_layouts {
-        layouts::check(tree, FACTS)?;
-        println!("All {} sizes, offsets and constants match UCX's private headers.", FACTS.len());
-        return Ok(ExitCode::SUCCESS);
+    let succeeded = match &options.check_layouts {
+        Some(tree) => check_layouts(tree).map(|()| true),
+        None => run(&options).map(|tally| tally.is_success()),
+    };
+    match succeeded {
+        Ok(true) => return ExitCode::SUCCESS,
+        Ok(false) => {}
+        Err(error) => eprintln!("gtest-bridge: {error:#}"),
     }
-    Ok(if run(&options)?.is_success() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    ExitCode::FAILURE
+}
+
+fn check_layouts(tree: &Path) -> Result<()> {
+    layouts::check(tree, FACTS)?;
+    println!("All {} sizes, offsets and constants match UCX's private headers.", FACTS.len());
+    Ok(())
 }
 
 fn run(options: &Options) -> Result<Tally> {
     let default_jobs = if options.nic { NonZero::<usize>::MIN } else { thread::available_parallelism()? };
+    // Ctrl-C ends the gtest processes, and this one once it has removed their fabrics.
+    let interrupted = Arc::default();
+    signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted))?;
     let suite = Suite {
+        interrupted: &interrupted,
         filter: &options.filter,
         exceptions: &Exceptions::checked_in()?,
         quick: options.quick,

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -26,6 +27,7 @@ pub struct Suite<'a> {
     pub quick: bool,
     pub jobs: usize,
     pub timeout: Duration,
+    pub interrupted: &'a AtomicBool,
 }
 
 struct Batch {
@@ -111,6 +113,7 @@ impl Suite<'_> {
             for mut outcome in
                 batch.launcher.with_command(|gtest| batch::run(gtest, &remaining, self.timeout))?
             {
+                ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
                 remaining.retain(|case| *case != outcome.name);
                 outcome.name += &batch.suffix;
                 if batch.launcher.srd == Srd::Plugin {
