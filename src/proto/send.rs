@@ -1,14 +1,14 @@
 //! Active messages.
 
 use efa_io::sq;
-use efa_io::wqe::{Payload, Wqe};
+use efa_io::wqe::{Destination, Payload, Wqe};
 
 use super::admission::{Need, Refusal};
 use super::buffers::{NO_BUFFER, TxBuffer};
 use super::endpoint::{EndpointId, Flags as EndpointFlags};
 use super::flush::Flushed;
 use super::nic::Nic;
-use super::request::{Flags, Lane, Posted, Request, Reservation};
+use super::request::{Flags, Lane, Posted, Request, Reservation, Slot};
 use super::wire::{self, Header, INTRODUCTION_LEN, Kind};
 use super::{Core, Entry, Token};
 
@@ -56,8 +56,10 @@ impl<N: Nic> Core<N> {
             // Copying first leaves nothing of the request to save across the call.
             let buffer = self.tx.take();
             payload.copy_to(self.tx.bytes(buffer, 0));
-            let reservation = self.reserve_admitted(endpoint, buffer);
-            self.commit(reservation, reservation.header.with(Kind::Message, id), length, None);
+            let data = self.tx.range(buffer, 0, length);
+            let (slot, entry, to, header) = self.start_message(endpoint, Flags::empty(), buffer);
+            entry.set_send(to, header.with(Kind::Message, id).0, data, None);
+            self.post_kept(slot, false, false);
             Ok(())
         } else if self.try_append(endpoint, id, payload) {
             Ok(())
@@ -100,17 +102,26 @@ impl<N: Nic> Core<N> {
     #[inline(always)]
     pub fn reserve_message(&mut self, id: EndpointId) -> Result<Reservation, Refusal> {
         self.admit(id, Need::PACKET)?;
-        let buffer = self.tx.take();
-        Ok(self.reserve_admitted(id, buffer))
+        let (buffer, endpoint) = (self.tx.take(), &self.endpoints[id.index()]);
+        let (connection, batched) = (endpoint.connection, endpoint.batches());
+        let (slot, _, _, header) = self.start_message(id, Flags::empty(), buffer);
+        Ok(Reservation { slot, buffer, connection, header, batched })
     }
 
+    /// Gives an admitted message its number and its slot. Returns what its entry is built from.
     #[inline(always)]
-    fn reserve_admitted(&mut self, id: EndpointId, buffer: TxBuffer) -> Reservation {
+    fn start_message(
+        &mut self,
+        id: EndpointId,
+        flags: Flags,
+        buffer: TxBuffer,
+    ) -> (Slot, &mut Entry<N>, Destination, Header) {
         let endpoint = &mut self.endpoints[id.index()];
-        let (connection, batched) = (endpoint.connection, endpoint.batches());
-        let (header, lane) = self.connections[connection as usize].number();
-        let (slot, _) = self.requests.take(Request { buffer, ..endpoint.start(id, lane, Flags::empty()) });
-        Reservation { slot, buffer, connection, header, batched }
+        let connection = &mut self.connections[endpoint.connection as usize];
+        let request = endpoint.start(id, Lane::Even, flags);
+        let (header, lane) = connection.number();
+        let (slot, entry) = self.requests.take(Request { lane, buffer, ..request });
+        (slot, entry, connection.destination, header)
     }
 
     /// Sends the `length` bytes that the host has packed.
@@ -193,12 +204,7 @@ impl<N: Nic> Core<N> {
     /// Posts an admitted message that fits its entry, on an accepted connection.
     #[inline(always)]
     fn send_inline(&mut self, id: EndpointId, message: u8, payload: &(impl Payload + ?Sized), batched: bool) {
-        let endpoint = &mut self.endpoints[id.index()];
-        let connection = &mut self.connections[endpoint.connection as usize];
-        let request = endpoint.start(id, Lane::Even, Flags::INLINE);
-        let (header, lane) = connection.number();
-        let (slot, entry) = self.requests.take(Request { lane, ..request });
-        let destination = connection.destination;
+        let (slot, entry, destination, header) = self.start_message(id, Flags::INLINE, NO_BUFFER);
         let built = entry.set_inline_send(destination, header.with(Kind::Message, message).0, payload);
         built.expect("the inline size is within the entry's");
         self.post_kept(slot, true, batched);
