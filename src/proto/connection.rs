@@ -8,16 +8,13 @@ use efa_io::wqe::{Destination, Rdma};
 use super::address::{Address, Capabilities, Identity};
 use super::endpoint::EndpointId;
 use super::fault::Cause;
+use super::handshake::HANDSHAKE;
 use super::nic::{AddressHandle, Nic};
 use super::request::{Flags, Lane, Posted, Request};
+use super::retry::RETRY;
 use super::service::{Backoff, Chore, Timer};
 use super::wire::{HALF_WINDOW, Header, Introduction, Kind, max_message};
 use super::{Core, Entry};
-
-/// Pauses before a packet is tried again on a receiver that was not ready.
-const RETRY: Backoff = Backoff::new(Duration::from_micros(50), Duration::from_millis(20));
-/// Pauses between checks that a peer which has not answered the handshake is still there.
-const HANDSHAKE: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
 
 /// Index of a connection.
 pub(super) type ConnectionId = u32;
@@ -44,7 +41,7 @@ impl Gate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
+pub(super) enum State {
     /// Nothing has been sent.
     Unused,
     Open,
@@ -68,11 +65,11 @@ pub(super) struct Connection<N: Nic> {
     pub scheduled: bool,
     /// It is in the queue of chores.
     pub queued: bool,
-    owes_noop: bool,
-    state: State,
+    pub owes_noop: bool,
+    pub state: State,
     pub capabilities: Capabilities,
     pub peer: Identity,
-    conn_sn: u32,
+    pub conn_sn: u32,
     pub endpoints: Vec<EndpointId>,
     /// Endpoints with pending requests, in the order of their turns.
     pub waiters: VecDeque<EndpointId>,
@@ -81,13 +78,13 @@ pub(super) struct Connection<N: Nic> {
     /// Packets that the receiver was not ready for.
     pub parked: VecDeque<Posted<Entry<N>>>,
     /// How many of those may be sent again now.
-    allowance: usize,
+    pub allowance: usize,
     /// The transfers of a scatter-gather list that found no slot.
     pub overflow: VecDeque<Posted<Entry<N>>>,
-    retry: Backoff,
-    handshake: Backoff,
+    pub retry: Backoff,
+    pub handshake: Backoff,
     /// When RDMA first had to wait for the handshake.
-    awaited_since: Option<Duration>,
+    pub awaited_since: Option<Duration>,
     _handle: N::Handle,
 }
 
@@ -144,7 +141,7 @@ impl<N: Nic> Connection<N> {
             - self.overflow.len()
     }
 
-    fn is_accepted(&self) -> bool {
+    pub fn is_accepted(&self) -> bool {
         self.next.generation() != 0
     }
 
@@ -202,17 +199,6 @@ impl<N: Nic> Core<N> {
         id
     }
 
-    /// Takes the `Accept` of `peer` for our connection `conn_sn`.
-    pub(super) fn handle_accept(&mut self, peer: Identity, conn_sn: u32, generation: u16) {
-        let Some(&id) = self.peers.get(&peer) else { return };
-        let connection = &mut self.connections[id as usize];
-        if connection.conn_sn == conn_sn && connection.state == State::Open && !connection.is_accepted() {
-            connection.next = connection.next.with_generation(generation);
-            connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
-            self.reopen(id);
-        }
-    }
-
     /// Opens the connection for all that it now can do, and tells the endpoints that wait.
     pub(super) fn reopen(&mut self, id: ConnectionId) {
         let connection = &mut self.connections[id as usize];
@@ -221,92 +207,6 @@ impl<N: Nic> Core<N> {
         if connection.gate != before || !connection.is_accepted() {
             self.wake_sleepers(id);
         }
-    }
-
-    /// Notes that RDMA waits for the handshake.
-    pub(super) fn await_handshake(&mut self, id: ConnectionId) {
-        let connection = &mut self.connections[id as usize];
-        if connection.is_accepted() || connection.handshake.is_running() {
-            return;
-        }
-        let now = self.nic.now();
-        connection.awaited_since.get_or_insert(now);
-        connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
-        self.attention = true;
-        self.tend_now(id);
-    }
-
-    /// The handshake is still unanswered: asks again, which also shows whether the peer lives.
-    pub(super) fn handle_handshake_timer(&mut self, id: ConnectionId, now: Duration) {
-        let connection = &mut self.connections[id as usize];
-        connection.handshake.expire();
-        if connection.awaited_since.is_some_and(|since| now - since >= self.settings.connect_timeout) {
-            return self.fail_connection(id, Cause::ConnectTimeout);
-        }
-        if !connection.sleepers.is_empty() {
-            connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
-        }
-        self.ping(id);
-    }
-
-    /// Makes sure that a packet goes to the peer, so that its loss shows.
-    pub(super) fn ping(&mut self, id: ConnectionId) {
-        self.connections[id as usize].owes_noop = true;
-        self.tend_now(id);
-    }
-
-    /// Pings every peer, at most once a second. UCP's keepalive stops at the first endpoint that
-    /// refuses its message, and so would miss the death of the others.
-    pub fn check_all(&mut self) {
-        let now = self.nic.now();
-        if now >= self.next_check {
-            self.next_check = now + Duration::from_secs(1);
-            self.peers.values().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.ping(id));
-        }
-    }
-
-    /// Keeps a packet that the receiver was not ready for, or drops it if the connection has failed.
-    pub(super) fn park(&mut self, mut packet: Posted<Entry<N>>, back_off: bool) {
-        let id = packet.request.connection;
-        let connection = &self.connections[id as usize];
-        let closes = Header(efa_io::wqe::Wqe::immediate(&packet.entry)).kind() == Some(Kind::Close);
-        if connection.state == State::Ended && !closes {
-            return self.retire(&mut packet.request, Ok(()));
-        }
-        if packet.request.flags.contains(Flags::ABANDONED) && !packet.request.flags.contains(Flags::ORPHAN) {
-            self.orphan(&mut packet.request, super::endpoint::Parting::Cancel);
-        }
-        if packet.request.flags.contains(Flags::ORPHAN) {
-            self.let_go_of_memory(&mut packet);
-        }
-        let connection = &mut self.connections[id as usize];
-        connection.parked.push_back(packet);
-        connection.update_gate();
-        connection.watched = true;
-        self.parked += 1;
-        if back_off {
-            connection.allowance = 0;
-            if !connection.retry.is_running() {
-                connection.retry.start(&mut self.timers, Timer::Retry(id), self.nic.now());
-            }
-            self.attention = true;
-        } else {
-            connection.allowance += 1;
-            self.tend_later(id);
-        }
-        // The slot that came back may be all that its RDMA was waiting for.
-        if !self.connections[id as usize].overflow.is_empty() {
-            self.tend_later(id);
-        }
-        self.make_runnable(id);
-    }
-
-    /// Tries one parked packet. Each success then releases two more.
-    pub(super) fn handle_retry_timer(&mut self, id: ConnectionId) {
-        let connection = &mut self.connections[id as usize];
-        connection.retry.expire();
-        connection.allowance = connection.allowance.max(1);
-        self.tend_later(id);
     }
 
     /// Follows up a completion on a watched connection.
@@ -404,28 +304,6 @@ impl<N: Nic> Core<N> {
         if kind == Kind::Close {
             self.end_connection(id);
         }
-        true
-    }
-
-    fn repost(&mut self, id: ConnectionId) -> bool {
-        while let connection = &mut self.connections[id as usize]
-            && connection.allowance > 0
-            && self.requests.credits() > 0
-            && let Some(packet) = connection.parked.pop_front()
-        {
-            connection.allowance -= 1;
-            self.parked -= 1;
-            self.counters.retries.add(1);
-            self.post_packet(&packet, true);
-        }
-        self.ring();
-        let connection = &mut self.connections[id as usize];
-        if !connection.parked.is_empty() {
-            return connection.allowance == 0;
-        }
-        connection.allowance = 0;
-        connection.retry.stop(&mut self.timers, Timer::Retry(id));
-        self.reopen(id);
         true
     }
 

@@ -7,7 +7,7 @@ use uct_abi::sys::*;
 use uct_abi::{Host, RkeyUnpack, Table};
 
 use super::status::{Outcome, run};
-use super::{NAME, c_name, config, iface, log, md};
+use super::{NAME, c_name, config, log, md, open};
 use crate::efa;
 
 /// The plugin within one copy of UCX. It lasts as long as the process.
@@ -91,7 +91,7 @@ pub fn register(host: Host) {
         transport: Transport {
             name: c_name(NAME),
             query_devices: md::query_devices,
-            iface_open: iface::open,
+            iface_open: open::open,
             config: config::iface_entry(host),
             list: ucs_list_link_t::default(),
         },

@@ -171,7 +171,10 @@ fn refused<Q: DataPath>(iface: &Iface<Q>, refusal: Refusal) -> ucs_status_t {
         Refusal::Failed(error) => status::of_error(error),
         Refusal::TooLong(limit) => iface.common.reject(
             UCS_ERR_INVALID_PARAM,
-            format_args!("the message length is above the {limit} bytes that both sides take; split it, or check UCX_SRD_SEG_SIZE"),
+            format_args!(
+                "the message length is above the {limit} bytes that both sides take; split it, or check \
+                 UCX_SRD_SEG_SIZE"
+            ),
         ),
         Refusal::Unsupported => iface.common.reject(
             UCS_ERR_UNSUPPORTED,

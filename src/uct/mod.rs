@@ -16,6 +16,7 @@ mod loans;
 mod log;
 mod md;
 mod observed;
+mod open;
 mod ops;
 mod reach;
 mod rma;

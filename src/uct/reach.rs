@@ -64,7 +64,11 @@ pub unsafe fn peer_of_new_endpoint(params: *const uct_ep_params_t) -> Result<Add
     unsafe {
         unpack(
             packed!(params, dev_addr if UCT_EP_PARAM_FIELD_DEV_ADDR, dev_addr_length if UCT_EP_PARAM_FIELD_DEV_ADDR_LENGTH),
-            packed!(params, iface_addr if UCT_EP_PARAM_FIELD_IFACE_ADDR, iface_addr_length if UCT_EP_PARAM_FIELD_IFACE_ADDR_LENGTH),
+            packed!(
+                params,
+                iface_addr if UCT_EP_PARAM_FIELD_IFACE_ADDR,
+                iface_addr_length if UCT_EP_PARAM_FIELD_IFACE_ADDR_LENGTH
+            ),
         )
     }
 }

@@ -70,7 +70,8 @@ symbols! {
         uct_base_iface_query: unsafe extern "C" fn(uct_iface_h, *mut uct_iface_attr_t),
         uct_base_iface_progress_enable: unsafe extern "C" fn(uct_iface_h, c_uint),
         uct_base_iface_progress_disable: unsafe extern "C" fn(uct_iface_h, c_uint),
-        uct_base_iface_is_reachable: unsafe extern "C" fn(uct_iface_h, *const uct_device_addr_t, *const uct_iface_addr_t) -> c_int,
+        uct_base_iface_is_reachable:
+            unsafe extern "C" fn(uct_iface_h, *const uct_device_addr_t, *const uct_iface_addr_t) -> c_int,
         uct_iface_fill_info_str_buf: unsafe extern "C" fn(*const ReachableParams, *const c_char, ...),
         uct_iface_handle_ep_err: unsafe extern "C" fn(uct_iface_h, uct_ep_h, Status) -> Status,
         uct_iface_param_am_alignment:
