@@ -1,9 +1,10 @@
 //! Checks the private layouts that the plugin declares against UCX's real headers.
 
+use std::env::consts::ARCH;
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 
@@ -21,12 +22,19 @@ pub fn check(tree: &Path, facts: &[(&str, u64)]) -> Result<()> {
     for (expression, value) in facts {
         writeln!(source, r#"_Static_assert(({expression}) == {value}ull, "{expression} is not {value}");"#)?;
     }
-    let mut compiler = Command::new("cc")
+    let target = format!("{ARCH}-unknown-linux-gnu");
+    let mut compiler = cc::Build::new()
+        .target(&target)
+        .host(&target)
+        .opt_level(0)
+        .cargo_metadata(false)
+        .try_get_compiler()?
+        .to_command()
         .args(["-fsyntax-only", "-w", "-DHAVE_CONFIG_H", "-I.", "-Isrc", "-xc", "-"])
         .current_dir(tree)
         .stdin(Stdio::piped())
         .spawn()
-        .with_context(|| format!("cannot run cc in {}", tree.display()))?;
+        .with_context(|| format!("cannot run the C compiler in {}", tree.display()))?;
     compiler.stdin.take().expect("it is piped").write_all(source.as_bytes())?;
     ensure!(compiler.wait()?.success(), "uct-abi's layouts differ from those in {}", tree.display());
     Ok(())

@@ -3,6 +3,7 @@
 use crate::harness::*;
 
 #[test]
+#[serial_test::serial(both_cores)]
 fn seven_senders_wait_five_seconds_for_a_stalled_receiver() {
     Setup::hosts(8).run(|| {
         let count = scaled(3000).max(600);

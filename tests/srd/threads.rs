@@ -22,6 +22,7 @@ fn converse(worker: &ucp::Worker, ep: &ucp::Ep, tag: u64) {
 }
 
 #[test]
+#[serial_test::serial(both_cores)]
 fn threads_share_a_multi_threaded_worker() {
     Setup::hosts(2).on_both_paths(|| {
         both_sides(Process::on(1), |link| {

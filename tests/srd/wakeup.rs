@@ -93,6 +93,7 @@ fn sleepers_are_woken_for_handshakes_pending_requests_and_errors() {
 }
 
 #[test]
+#[serial_test::serial(both_cores)]
 fn no_wakeup_is_lost_in_a_hundred_thousand_exchanges() {
     for (setup, exchanges) in [(Setup::hosts(2), 100_000), (Setup::hosts(2).verbs(), 4000)] {
         setup.set("SRD_TEST_EXCHANGES", scaled(exchanges).to_string()).run(|| {
@@ -120,6 +121,7 @@ fn no_wakeup_is_lost_in_a_hundred_thousand_exchanges() {
 }
 
 #[test]
+#[serial_test::serial(both_cores)]
 fn an_idle_worker_stays_asleep() {
     Setup::new().free_running().on_both_paths(|| {
         let [a, b] = [(); 2].map(|()| App::with(sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP));
