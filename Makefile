@@ -4,6 +4,8 @@ export PREFIX DESTDIR
 
 BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 
+with_valgrind = PATH="$$PATH:$$(command -v valgrind >/dev/null || scripts/conda-env.sh valgrind valgrind=3.27.1)/bin"
+
 # Each step uses every core, and some spin.
 .NOTPARALLEL:
 .PHONY: all demo install dist clean lint test test-cargo test-install compat compat-corners aarch64
@@ -38,6 +40,7 @@ test: BUILD_FLAGS = --all-targets
 test: lint test-cargo demo compat-corners test-install
 
 test-cargo: all
+	$(if $(word 2,$(CURDIR)),$(error LD_PRELOAD cannot hold this path; move the checkout to one without a space))
 	cargo test --release --no-fail-fast
 
 test-install: all

@@ -1,7 +1,6 @@
 .PHONY: bench bench-report bench-guard bench-tools
 
-srd_bench = PATH="$$PATH:$$(command -v valgrind >/dev/null || scripts/conda-env.sh valgrind valgrind=3.27.1)/bin" \
-    $(BUILT)/srd-bench
+srd_bench = $(with_valgrind) $(BUILT)/srd-bench
 with_mpi = SRD_BENCH_MPI="$$(scripts/package.sh openmpi)"
 
 # `make bench ROWS="main ucp-tag-3000-x7"` runs only some suites or rows. A `*` stays as typed.

@@ -6,6 +6,7 @@ source "$(dirname "$0")/../scripts/common.sh"
 
 RANKS=4
 make_scratch
+[[ $helpers != *[\ :]* ]] || die "LD_PRELOAD cannot hold this path; move the checkout to one without a space or colon."
 loopback=$(c_library scripts/loopback.c)
 probe=$(c_library clients/probe.c -isystem "$(configured SRD_UCX_PREFIX)/include" -ldl)
 

@@ -5,10 +5,15 @@
 source "$(dirname "$0")/common.sh"
 
 make_scratch
+
+release_in() {
+  realpath "$1/libefa.so.1" | awk -F. '{ print $(NF - 1) }'
+}
+
 oldest=debian
-if ! type -P apt-get >/dev/null; then
+if ! type -P apt-get >/dev/null || (($(release_in "$(scripts/package.sh rdma-core debian)") < 44)); then
   oldest=53.0
-  echo "Without apt-get, the oldest rdma-core is conda-forge's $oldest."
+  echo "The distribution offers no rdma-core 44 or later, so the oldest is conda-forge's $oldest."
 fi
 
 # Puts these releases, and no others, in reach. Usage: use UCX RDMA_CORE
@@ -24,7 +29,7 @@ use() {
 selftest() {
   local release direct=direct inline=80
   use "$1" "$2"
-  release=$(realpath "$rdma_core/libefa.so.1" | awk -F. '{ print $(NF - 1) }')
+  release=$(release_in "$rdma_core")
   if ((release < 53)) && [[ $3 == v4 ]]; then
     ! ucx-srd doctor --sim --profile "$3" --ucx "$ucx" >"$scratch/report" || die "It passed an unknown device."
     grep 'install rdma-core 53 or later' "$scratch/report"

@@ -25,8 +25,8 @@ mkdir -p .cargo
   if [[ -z ${LIBCLANG_PATH:-} && $(PATH=$PATH:/sbin ldconfig -p) != *libclang[.-][s0-9]* ]]; then
     clang=$(scripts/conda-env.sh clang libclang=22.1.6)
     echo "LIBCLANG_PATH = '$clang/lib'"
-    # That package has no stddef.h and the like, so bindgen takes the C compiler's.
-    echo "BINDGEN_EXTRA_CLANG_ARGS = '-isystem $(cc -print-file-name=include)'"
   fi
+  # A libclang may come without stddef.h and the like, so bindgen can fall back on the C compiler's.
+  echo "BINDGEN_EXTRA_CLANG_ARGS = '-idirafter $(cc -print-file-name=include)'"
 } >.cargo/config.toml.new
 mv .cargo/config.toml.new .cargo/config.toml

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Copies what `make` built into a directory, which may be moved afterwards. Usage: scripts/install.sh DIR
-root=$(realpath -m -- "$1")
+root=$(realpath -m -- "${1/#\~\//$HOME/}")
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 

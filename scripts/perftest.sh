@@ -6,8 +6,9 @@ source "$(dirname "$0")/common.sh"
 
 make_scratch
 export UCX_TLS=srd
-LD_PRELOAD=${LD_PRELOAD:-}:$(c_library scripts/loopback.c)
-export LD_PRELOAD
+# By name, since LD_PRELOAD cannot hold a space.
+loopback=$(c_library scripts/loopback.c)
+export LD_PRELOAD=${LD_PRELOAD:-}:${loopback##*/} LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$helpers
 
 # Prints the kernel's lines for the TCP sockets that have this local port.
 sockets_on() {

@@ -12,7 +12,7 @@ unpacked="$scratch/another place"
 
 install_from_clone() {
   git clone --quiet "file://$checkout" "$clone"
-  git diff --binary HEAD | git -C "$clone" apply --allow-empty
+  git diff --quiet HEAD || git diff --binary HEAD | git -C "$clone" apply
   # Downloads and compiled dependencies are reused, to save minutes.
   ln -s "$checkout/.deps" "$clone/.deps"
   mkdir -p "$clone/target/release"

@@ -47,7 +47,7 @@ pub struct SimOptions {
     /// Queue pairs that each NIC has for all its processes [default: 256]
     #[arg(long, requires = "sim", value_name = "N")]
     queue_pairs: Option<u64>,
-    /// Limit each process to this many WQEs a second of device time
+    /// Limit each queue pair to this many WQEs a second of device time
     #[arg(long, requires = "sim", value_name = "N")]
     wqe_rate: Option<u64>,
     /// Catch every doorbell write, which is slow but counts them exactly and checks the batch limit

@@ -170,11 +170,6 @@ impl Fault {
         Self { from: Pattern { qp: number.into(), ..self.from }, ..self }
     }
 
-    /// Only to queue pairs with this number.
-    pub fn to_qp(self, number: u16) -> Self {
-        Self { to: Pattern { qp: number.into(), ..self.to }, ..self }
-    }
-
     /// Only this kind of request.
     pub fn only(self, operation: Operation) -> Self {
         Self { operations: 1 << operation as u8, ..self }

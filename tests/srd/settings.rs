@@ -84,7 +84,7 @@ fn wide_entries_cap_the_queue_depth() {
 }
 
 #[test]
-fn the_inline_size_and_the_data_path_answer_to_both_prefixes() {
+fn the_inline_size_and_the_data_path_take_any_letter_case() {
     under_both_prefixes(&[("INLINE_SIZE", "Max")], || assert_eq!(Node::new(0).counter("inline_size"), 80));
     for value in ["n", "N", "no", "No"] {
         Setup::new().set("UCX_SRD_DIRECT", value).run(|| drop(Rig::new(8)));

@@ -42,7 +42,7 @@ fn a_cancel_finishes_at_a_stalled_receiver_and_leaves_no_hole() {
         saturate(|| doomed.try_send(Am::Zcopy, 300, Some(&sends)));
         assert_eq!(doomed.pending_add(&doomed.short_request()), Status::OK);
         flush_with(&doomed, sys::UCT_FLUSH_FLAG_CANCEL);
-        assert_eq!(sends.outstanding(), 0);
+        assert_eq!((sends.outstanding(), sends.status()), (0, Status::CANCELED));
         assert_eq!(doomed.pending_purge().len(), 1);
         drop(doomed);
         // Cancelled messages may be missing, so only the survivor's are checked.

@@ -13,16 +13,11 @@ impl Status {
     pub const OK: Self = Self(0);
     pub const IN_PROGRESS: Self = Self(1);
     pub const NO_RESOURCE: Self = Self(-2);
-    pub const IO_ERROR: Self = Self(-3);
-    pub const NO_MEMORY: Self = Self(-4);
     pub const INVALID_PARAM: Self = Self(-5);
     pub const UNREACHABLE: Self = Self(-6);
     pub const INVALID_ADDR: Self = Self(-7);
-    pub const NO_ELEM: Self = Self(-12);
-    pub const NO_DEVICE: Self = Self(-14);
     pub const BUSY: Self = Self(-15);
     pub const CANCELED: Self = Self(-16);
-    pub const EXCEEDS_LIMIT: Self = Self(-21);
     pub const UNSUPPORTED: Self = Self(-22);
     pub const CONNECTION_RESET: Self = Self(-25);
     pub const ENDPOINT_TIMEOUT: Self = Self(-80);

@@ -1,7 +1,6 @@
 //! Reads UCX's virtual file system from inside the process.
 
 use crate::{Result, library::text, load, sys};
-use std::collections::BTreeMap;
 use std::ffi::{CString, c_char, c_void};
 
 /// The names in a directory, such as `/uct/worker`.
@@ -30,14 +29,6 @@ pub fn read(path: &str) -> Result<String> {
         (status, content)
     };
     status.check("ucs_vfs_path_read_file").map(|()| content.trim_end().to_owned())
-}
-
-/// The text of each file in a directory that holds only files, by name.
-pub fn read_all(directory: &str) -> Result<BTreeMap<String, String>> {
-    list(directory)?
-        .into_iter()
-        .map(|name| Ok((name.clone(), read(&format!("{directory}/{name}"))?)))
-        .collect()
 }
 
 /// The directory of every open interface in the process, UCP's included.

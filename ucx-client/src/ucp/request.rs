@@ -1,6 +1,5 @@
 //! The outcome of a non-blocking operation.
 
-use crate::library::api;
 use crate::{Buffer, Span, Status, sys};
 use std::ffi::c_void;
 
@@ -70,14 +69,6 @@ impl Request {
         let done = self.is_allocated()
             && unsafe { self.api.ucp_tag_recv_request_test(self.raw, &mut info) } == Status::OK;
         done.then_some((info.sender_tag, info.length))
-    }
-
-    /// Cancels a tag receive that nothing has matched.
-    pub fn cancel(&self, worker: &super::Worker) {
-        if !self.is_done() {
-            // SAFETY: a request in flight.
-            unsafe { api().ucp_request_cancel(worker.raw(), self.raw) };
-        }
     }
 }
 

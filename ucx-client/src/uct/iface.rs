@@ -284,19 +284,6 @@ impl Iface {
         unsafe { op!(self.raw, iface_progress(self.raw)) }
     }
 
-    /// Adds the interface to its worker's progress, or removes it.
-    pub fn set_progress(&self, enabled: bool) {
-        let flags = sys::UCT_PROGRESS_SEND | sys::UCT_PROGRESS_RECV;
-        // SAFETY: as above.
-        unsafe {
-            if enabled {
-                op!(self.raw, iface_progress_enable(self.raw, flags));
-            } else {
-                op!(self.raw, iface_progress_disable(self.raw, flags));
-            }
-        }
-    }
-
     /// `OK` once nothing is outstanding on any endpoint.
     #[inline]
     pub fn flush(&self) -> Status {
