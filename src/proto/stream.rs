@@ -226,8 +226,11 @@ impl<N: Nic> Core<N> {
             return None;
         }
         if siblings.is_full() {
-            let ended = siblings.iter().find(|&&index| self.streams.all[index as usize].handle.is_none());
-            self.remove_stream(*ended.unwrap_or(&siblings[0]) as usize);
+            let worth = |&index: &usize| {
+                let stream = &self.streams.all[index];
+                (stream.state != State::Closed, stream.handle.is_some())
+            };
+            self.remove_stream(siblings.iter().map(|&index| index as usize).min_by_key(worth)?);
         }
         self.probe_some();
         let index = self.insert_stream(sender, conn_sn);
@@ -267,7 +270,12 @@ impl<N: Nic> Core<N> {
 
     /// Deals with an earlier stream from the queue pair number on which `sender` has opened one.
     fn supersede(&mut self, index: usize, sender: &Identity, conn_sn: u32) {
-        let Some(stream) = self.streams.all.get_mut(index) else { return };
+        let Some(stream) = self.streams.all.get(index) else { return };
+        // The new stream may be a straggler's, so only a probe can end this one, and that needs a handle.
+        if stream.state == State::Dormant && stream.sender != *sender {
+            self.revive(index);
+        }
+        let stream = &mut self.streams.all[index];
         match (stream.state, stream.sender == *sender) {
             (State::Live, true) if is_before(stream.conn_sn, conn_sn) => {
                 self.retire_stream(index, State::Dormant, true)
@@ -276,7 +284,6 @@ impl<N: Nic> Core<N> {
                 (stream.state, stream.smooth) = (State::Suspect, false);
                 self.owe_reply(self.streams.reference(index), Kind::Probe);
             }
-            (State::Dormant, false) => self.retire_stream(index, State::Closed, true),
             _ => {}
         }
     }

@@ -10,12 +10,16 @@ mod node;
 mod traffic;
 mod world;
 
-use std::env;
+use std::{cell::RefCell, env, rc::Rc};
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use self::world::{Scenario, Totals, World};
+use self::{fabric::Packet, model::Model, node::Node};
+use super::Host;
+use super::address::{Gid, Identity};
+use super::wire::{Header, Introduction, Kind};
 
 /// Property tests draw the same cases on every run.
 pub fn seeded(cases: u32) -> Config {
@@ -50,6 +54,21 @@ fn long_streams_keep_their_order_past_stragglers() {
         let totals = World::run(seed, calm);
         assert!(totals.get("messages delivered") > 100_000, "{totals}");
     }
+}
+
+#[test]
+fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle() {
+    let scenario = Scenario { handles: 0, ..Scenario::calm(8, 8) };
+    let (model, gid) = (Rc::new(RefCell::new(Model::new(0))), Gid([2; 16]));
+    let node =
+        Node::new(1, Identity { gid: Gid([1; 16]), qp: 0, qkey: 1 }, &scenario, &model, &Rc::default());
+    let (first, (current, earlier)) = (Header::default(), (7, 8));
+    for (qkey, header) in [(current, first), (earlier, first), (current, first.next())] {
+        let bytes = Introduction { gid, qkey, conn_sn: 0 }.emit().to_vec();
+        assert!(node.accept(&Packet { from: (gid, 5), immediate: header.with(Kind::Noop, 0).0, bytes }));
+        assert!(node.progress_if_woken());
+    }
+    assert_eq!(node.core(|core| core.counters.dropped.get()), 0);
 }
 
 proptest! {
