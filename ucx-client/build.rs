@@ -18,7 +18,7 @@ const FUNCTIONS: &[&str] = &[
     "ucp_(worker_(flush_nbx|set_am_recv_handler)|ep_(create|query|close_nbx|flush_nbx|rkey_unpack))",
     "ucp_(tag_(send|send_sync|recv)|stream_(send|recv)|am_(send|recv_data)|put|get|atomic_op)_nbx",
     "ucp_(request_(check_status|cancel|free)|tag_(recv_request_test|probe_nb)|am_data_release)",
-    "ucp_rkey_(pack|buffer_release|destroy)",
+    "ucp_(rkey_(pack|buffer_release|destroy)|listener_(create|query|destroy))",
 ];
 
 #[derive(Debug)]

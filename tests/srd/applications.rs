@@ -176,3 +176,35 @@ fn unequal_segment_sizes_work_or_are_unreachable() {
 fn unequal_segment_sizes_work_or_are_unreachable_with_the_second_address_format() {
     Setup::hosts(2).set("UCX_ADDRESS_VERSION", "v2").run(with_a_smaller_segment);
 }
+
+/// Host 0 listens and host 1 dials, as under UCXX.
+fn through_a_listener(link: &Link) {
+    let app = App::with(FEATURES | sys::UCP_FEATURE_WAKEUP);
+    let ep = if this_host() == 0 {
+        let listener = ucp::Listener::new(&app).unwrap();
+        link.send(listener.port());
+        until("the client dials", || listener.has_client());
+        listener.accept(ErrorMode::Peer).unwrap()
+    } else {
+        app.dial(link.recv(), ErrorMode::Peer).unwrap()
+    };
+    complete(ep.flush());
+    let counted = traffic(|| {
+        link.meet();
+        exchange(|data| ep.tag_send(data.all(), 1), |sink| app.tag_recv(sink.all(), 1, !0), &SIZES);
+        link.meet();
+    });
+    let moved = counted.send_bytes + counted.read_bytes + counted.write_bytes;
+    let sent = 2 * SIZES.iter().sum::<usize>() as u64;
+    assert!(moved >= sent, "the NICs carried {moved} of {sent} bytes, with lanes {:?}", ep.lanes());
+    assert!(total_counter("wqes") >= SIZES.len() as u64);
+    active_messages(&app, link, &ep);
+    link.meet();
+    complete(ep.close(true));
+}
+
+#[test]
+fn a_connection_through_a_listener_carries_its_data_on_srd() {
+    let setup = Setup::hosts(2).set("UCX_TLS", "srd,tcp").set("UCX_NET_DEVICES", "efa_0:1,lo");
+    setup.on_both_paths(|| both_sides(Process::on(1), through_a_listener));
+}

@@ -31,8 +31,7 @@ impl App {
     }
 
     pub fn of(worker: Worker) -> Self {
-        let served = |directory: &String| vfs::list(&format!("{directory}/srd")).is_ok();
-        let interfaces: Vec<String> = vfs::interfaces().unwrap().into_iter().filter(served).collect();
+        let interfaces = served_interfaces();
         assert!(!interfaces.is_empty(), "the plugin serves no interface");
         interfaces.iter().for_each(|directory| node::expect_plugin(directory));
         let driven = worker.clone();
@@ -57,10 +56,16 @@ impl App {
     }
 }
 
+/// The VFS directories of the plugin's interfaces.
+fn served_interfaces() -> Vec<String> {
+    let served = |directory: &String| vfs::list(&format!("{directory}/srd")).is_ok();
+    vfs::interfaces().unwrap().into_iter().filter(served).collect()
+}
+
 /// The sum of one of the plugin's VFS counters over the process.
 pub fn total_counter(name: &str) -> u64 {
     let read = |directory| vfs::read(&format!("{directory}/srd/{name}")).unwrap().parse::<u64>().unwrap();
-    vfs::interfaces().unwrap().into_iter().map(read).sum()
+    served_interfaces().into_iter().map(read).sum()
 }
 
 /// Gives the other process the key of `memory`, and returns the address and key of its own.

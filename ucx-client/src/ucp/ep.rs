@@ -49,23 +49,25 @@ unsafe extern "C" fn record_error(errors: *mut c_void, _ep: sys::ucp_ep_h, statu
 impl Worker {
     /// Connects to what another worker's [`Worker::address`] gave.
     pub fn connect(&self, address: &[u8], mode: ErrorMode) -> Result<Ep> {
-        let errors = Box::new(Mutex::new(Vec::new()));
-        let mut fields = sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
-        if mode == ErrorMode::Peer {
-            fields |= sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
-        }
-        let params = sys::ucp_ep_params {
-            field_mask: fields.into(),
-            address: address.as_ptr().cast(),
-            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: sys::ucp_err_handler {
-                cb: Some(record_error),
-                arg: (&raw const *errors).cast_mut().cast(),
-            },
-            ..Default::default()
-        };
-        let mut raw = ptr::null_mut();
+        let field_mask = sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS.into();
+        let peer = sys::ucp_ep_params { field_mask, address: address.as_ptr().cast(), ..Default::default() };
         // SAFETY: a packed worker address.
+        unsafe { self.create_ep(peer, mode) }
+    }
+
+    /// # Safety
+    /// The fields of `params` that name the peer are valid.
+    pub(super) unsafe fn create_ep(&self, mut params: sys::ucp_ep_params, mode: ErrorMode) -> Result<Ep> {
+        let errors = Box::new(Mutex::new(Vec::new()));
+        if mode == ErrorMode::Peer {
+            params.field_mask |=
+                u64::from(sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER);
+            params.err_mode = sys::UCP_ERR_HANDLING_MODE_PEER;
+            params.err_handler =
+                sys::ucp_err_handler { cb: Some(record_error), arg: (&raw const *errors).cast_mut().cast() };
+        }
+        let mut raw = ptr::null_mut();
+        // SAFETY: the caller's promise.
         unsafe { self.api.ucp_ep_create(self.raw(), &params, &mut raw) }.check("ucp_ep_create")?;
         Ok(Ep { raw, worker: self.clone(), errors: Some(errors) })
     }
