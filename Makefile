@@ -3,56 +3,137 @@ DESTDIR ?=
 export PREFIX DESTDIR
 
 BUILT := $(or $(CARGO_TARGET_DIR),target)/release
+CONFIGURED := .cargo/config.toml
+SEEDS ?= 20000
+FUZZ_SECONDS ?= 60
 
 with_valgrind = PATH="$$PATH:$$(command -v valgrind >/dev/null || scripts/conda-env.sh valgrind valgrind=3.27.1)/bin"
+with_mpi = SRD_BENCH_MPI="$$(scripts/package.sh openmpi)"
+srd_bench = $(with_valgrind) $(BUILT)/srd-bench
+
+define link_plugin_names
+	@ln -sf libuct_srd.so "$(BUILT)/libuct_srd.so.0"
+	@ln -sf libuct_srd.so "$(BUILT)/libuct_srd.so.0.0.0"
+endef
 
 # Each step uses every core, and some spin.
 .NOTPARALLEL:
-.PHONY: all demo install dist clean lint test test-cargo test-install compat compat-corners aarch64
+.PHONY: $(shell sed -n 's/^\([a-z0-9-]*\):.*/\1/p' Makefile)
 
-all: .cargo/config.toml
-	cargo build --release $(BUILD_FLAGS)
-	@ln -sf libuct_srd.so "$(BUILT)/libuct_srd.so.0"
-	@ln -sf libuct_srd.so "$(BUILT)/libuct_srd.so.0.0.0"
+## Use
 
-.cargo/config.toml: scripts/configure.sh
-	scripts/configure.sh
+all: $(CONFIGURED) ## Build the plugin, the software device and ucx-srd
+	cargo build --release -p uct-srd -p efa-sim -p ucx-srd
+	$(link_plugin_names)
 
-demo: all
+demo: all ## Run ucx_perftest between two processes, on an EFA or on the software device
 	@scripts/demo.sh
 
-install: all
+install: all ## Install under PREFIX (default /usr/local), staged in DESTDIR if that is set
 	scripts/install.sh "$$DESTDIR$$PREFIX"
 
-dist: all
+dist: all ## Pack a relocatable tarball into dist/
 	scripts/dist.sh
 
-clean:
+clean: ## Remove what has been built
 	cargo clean
 	rm -rf dist
 
-lint: .cargo/config.toml
+help: ## List these targets
+	@awk -F ':.*## ' '/^## / { print "\n" substr($$0, 4) } /^[a-z].*:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
+
+$(CONFIGURED): scripts/configure.sh
+	scripts/configure.sh
+
+# The tools and tests too, in one run of Cargo so that they share the features of every dependency.
+everything: $(CONFIGURED)
+	cargo build --release --all-targets
+	$(link_plugin_names)
+
+## Test
+
+check: $(CONFIGURED) ## The quick check before a commit: format, clippy, and the tests that need no UCX
+	cargo fmt --all --check
+	cargo clippy --release --workspace --all-targets -- -D warnings
+	SRD_SEEDS=100 cargo test --lib -p uct-srd -p uct-abi -p efa-io
+
+test: lint test-unit test-cargo bench-guard test-clients gtest-quick test-demo compat-corners test-install ## All that CI runs
+
+lint: $(CONFIGURED) ## Check the format, lints and API docs of all Rust, shell and Python
 	scripts/lint.sh
 
-# The other parts add theirs in their own .mk files. Building the tests with the product gives
-# both the same features of every dependency, so that nothing is compiled twice.
-test: BUILD_FLAGS = --all-targets
-test: lint test-cargo demo compat-corners test-install
+# Not a release build, so that debug assertions and overflow checks are on.
+test-unit: $(CONFIGURED)
+	cargo test --lib -p uct-srd -p uct-abi -p efa-io
 
-test-cargo: all
+test-cargo: everything
 	$(if $(word 2,$(CURDIR)),$(error LD_PRELOAD cannot hold this path; move the checkout to one without a space))
-	cargo test --release --no-fail-fast
+	cargo test --release --no-fail-fast -- --skip proto::
 
-test-install: all
-	scripts/test-install.sh
+test-clients: everything
+	tests/clients/run.sh openmpi
 
-compat: all aarch64
-	scripts/compat.sh
+test-demo: everything
+	scripts/demo.sh
 
-compat-corners: all
-	scripts/compat.sh --corners
+test-install: everything
+	tests/install.sh
 
-aarch64: .cargo/config.toml
-	scripts/aarch64.sh
+clients: everything ## Run Open MPI, MPICH and NIXL
+	tests/clients/run.sh openmpi mpich nixl
 
--include */*.mk
+compat: everything aarch64 ## Run every supported UCX and rdma-core
+	tests/releases/compat.sh
+
+compat-corners: everything
+	tests/releases/compat.sh --corners
+
+aarch64: $(CONFIGURED) ## Cross-compile for Arm, and run the ring tests under qemu
+	tests/releases/aarch64.sh
+
+gtest: export FILTER ?= srd/*
+gtest: gtest-build ## Run UCX's own suite; FILTER='srd/test_md*' narrows it
+	@$(BUILT)/gtest-bridge $(ARGS) -- "$$FILTER"
+
+gtest-quick: gtest-build
+	$(BUILT)/gtest-bridge --quick --timeout 240
+
+gtest-build: everything
+	gtest-bridge/host/build.sh
+	$(BUILT)/gtest-bridge --check-layouts .deps/gtest/tree
+
+soak: $(CONFIGURED) ## Run the protocol's simulation with SEEDS seeds (default 20000)
+	SRD_SEEDS=$(SEEDS) cargo test --lib -p uct-srd every_fault_at_once -- --nocapture
+
+memcheck: everything ## Run the integration tests under valgrind; FILTER selects by name
+	$(with_valgrind) SRD_TEST_VALGRIND=1 cargo test --release --test srd -- $(FILTER)
+
+fuzz: $(CONFIGURED) ## Fuzz the address and packet parsers; needs cargo-fuzz and a nightly toolchain
+	for target in address packet; do \
+	    cargo +nightly fuzz run --fuzz-dir tests/fuzz --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
+
+## Measure
+
+# A `*` in ROWS stays as typed.
+export ROWS
+bench: bench-tools ## Run the benchmark; ROWS="main ucp-tag-3000-x7" selects suites or rows
+	set -f; $(with_mpi) $(srd_bench) run $$ROWS
+
+bench-report: bench-tools ## Measure again, and rewrite the tables and the plot of docs/performance.md
+	$(with_mpi) $(srd_bench) report docs/performance.md
+
+bench-guard: everything ## Fail if the plugin's instruction counts exceed their budget
+	$(srd_bench) guard crates/bench/budget.txt
+
+bench-tools: everything $(BUILT)/libefa_direct.so $(BUILT)/libloopback.so
+
+# conda-forge's recent libfabric has no headers. The ABI is stable, so an older package's serve.
+$(BUILT)/libefa_direct.so: crates/bench/efa_direct.c | everything
+	library=$$(scripts/conda-env.sh fabric libfabric=2.6.0 rdma-core=65.0) && \
+	headers=$$(scripts/conda-env.sh fabric-headers libfabric=1.15.2) && \
+	$(CC) -O2 -g -Wall -Wextra -shared -fPIC -isystem "$$headers/include" $< -o $@ \
+	    "$$library/lib/libfabric.so.1" -Wl,-rpath,"$$library/lib" -Wl,-rpath-link,"$$library/lib"
+
+$(BUILT)/libloopback.so: scripts/loopback.c | everything
+	$(CC) -O2 -shared -fPIC $< -o $@

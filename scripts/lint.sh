@@ -18,9 +18,10 @@ cargo fmt --all --check
 "$tools/ruff" check --no-cache --line-length 110 "${python[@]}"
 "$tools/mypy" --strict --ignore-missing-imports --cache-dir "$helpers/mypy" "${python[@]}"
 cargo clippy --release --workspace --all-targets -- -D warnings
+RUSTDOCFLAGS="-D warnings" cargo doc --release --workspace --no-deps --document-private-items
 
 # The fuzzers have a workspace of their own. Nothing is linked, so libFuzzer need not be built.
-cargo fmt --manifest-path fuzz/Cargo.toml --check
-cp Cargo.lock fuzz/
+cargo fmt --manifest-path tests/fuzz/Cargo.toml --check
+cp Cargo.lock tests/fuzz/
 CUSTOM_LIBFUZZER_PATH=$helpers/libfuzzer.a \
-  cargo clippy --release --manifest-path fuzz/Cargo.toml --target-dir "$built/.." -- -D warnings
+  cargo clippy --release --manifest-path tests/fuzz/Cargo.toml --target-dir "$built/.." -- -D warnings

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Runs real clients on the software device, with srd as the only transport and reordering on.
-# Usage: clients/run.sh (openmpi | mpich | nixl)...
+# Usage: tests/clients/run.sh (openmpi | mpich | nixl)...
 # shellcheck source=scripts/common.sh
-source "$(dirname "$0")/../scripts/common.sh"
+source "$(dirname "$0")/../../scripts/common.sh"
 
 RANKS=4
 make_scratch
 [[ $helpers != *[\ :]* ]] || die "LD_PRELOAD cannot hold this path; move the checkout to one without a space or colon."
 loopback=$(c_library scripts/loopback.c)
-probe=$(c_library clients/probe.c -isystem "$(configured SRD_UCX_PREFIX)/include" -ldl)
+probe=$(c_library tests/clients/probe.c -isystem "$(configured SRD_UCX_PREFIX)/include" -ldl)
 
 # Runs a job, and fails unless each of its processes sent through this plugin.
 job() {
@@ -36,7 +36,7 @@ mpi() {
   local prefix program=$helpers/mpi_check_$1 ranks=() host
   prefix=$(scripts/package.sh "$1")
   shift
-  cc -O2 -Wall -Wextra -Werror -o "$program" clients/mpi_check.c "$probe" \
+  cc -O2 -Wall -Wextra -Werror -o "$program" tests/clients/mpi_check.c "$probe" \
     -isystem "$prefix/include" -L "$prefix/lib" -lmpi -Wl,-rpath,"$prefix/lib" -Wl,--allow-shlib-undefined
   for ((host = 0; host < RANKS; host++)); do
     ranks+=(: -n 1 env "EFA_SIM_HOST=$host" "$program")
@@ -60,7 +60,7 @@ nixl() {
   python=$(scripts/package.sh python)
   wheel=$(scripts/package.sh nixl)
   LD_LIBRARY_PATH=$(scripts/package.sh rdma-core 65.0) PYTHONPATH=$wheel NIXL_LOG_LEVEL=WARN \
-    job "$python/bin/python" -B clients/nixl_check.py "$probe" "$@"
+    job "$python/bin/python" -B tests/clients/nixl_check.py "$probe" "$@"
   payload=$(reported "payload bytes")
   (($(device read_bytes) + $(device write_bytes) >= payload && $(device send_bytes) < payload / 100)) ||
     die "The transfers were not zero-copy."

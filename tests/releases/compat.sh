@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Runs the one plugin on real packages of each UCX and rdma-core release, and on each device profile.
-# Usage: scripts/compat.sh [--corners]
+# Usage: tests/releases/compat.sh [--corners]
 # shellcheck source=scripts/common.sh
-source "$(dirname "$0")/common.sh"
+source "$(dirname "$0")/../../scripts/common.sh"
 
 make_scratch
 
@@ -66,7 +66,7 @@ local_host() {
   use "$1" 65.0
   mkdir -p "$helpers"
   cc -O2 -Wall -Wextra -Werror -isystem "$(configured SRD_UCX_PREFIX)/include" -o "$program" \
-    scripts/local-host.c clients/probe.c -ldl
+    tests/releases/local-host.c tests/clients/probe.c -ldl
   [[ $2 == LD_PRELOAD ]] || route=(--builtin -- env "UCX_PLUGIN_PATH=$built")
   # Two copies of UCX in one process would take all memory.
   ulimit -v $((16 << 20))

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds the plugin, the software device and ucx-srd for aarch64, and runs the ring tests under qemu-user.
 # shellcheck source=scripts/common.sh
-source "$(dirname "$0")/common.sh"
+source "$(dirname "$0")/../../scripts/common.sh"
 
 if [[ $(uname -m) == aarch64 ]]; then
   exec cargo test --release --lib -- efa:: wqe::

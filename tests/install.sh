@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs and packs from a clone, moves the clone away, and uses what is left.
 # shellcheck source=scripts/common.sh
-source "$(dirname "$0")/common.sh"
+source "$(dirname "$0")/../scripts/common.sh"
 
 make_scratch
 checkout=$(pwd -P)
