@@ -7,7 +7,6 @@ use uct_abi::layout::BaseIface;
 use uct_abi::sys::*;
 
 use super::iface::Iface;
-use super::log;
 use super::status;
 use crate::efa::{DataPath, Port};
 use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Status, Token};
@@ -98,31 +97,9 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
         }
     }
 
-    fn fail(&self, Failure { endpoint, peer, cause, repeat }: Failure) {
-        let common = &self.common;
-        let ep = ptr::with_exposed_provenance_mut(self.with_core(|core| core.context(endpoint)));
-        let describe = |level| {
-            let (name, own) = (&common.device.info.name, common.address.identity);
-            log::limited(
-                &common.errors,
-                level,
-                format_args!("{name}: the endpoint from {own} to {peer} failed: {cause}"),
-            );
-        };
-        // The cause goes before whatever the handler logs, or does to the process.
-        if !repeat {
-            describe(if cause.is_routine() { common.failure_level } else { UCS_LOG_LEVEL_ERROR });
-        }
+    fn fail(&self, failure: Failure) {
+        let ep = ptr::with_exposed_provenance_mut(self.with_core(|core| core.context(failure.endpoint)));
         // SAFETY: the context of a live endpoint is its handle.
-        let handled = unsafe {
-            (common.host.functions.uct_iface_handle_ep_err)(
-                common.base.get().cast(),
-                ep,
-                status::of_error(cause.error()),
-            )
-        };
-        if handled != UCS_OK && !repeat && cause.is_routine() && common.failure_level > UCS_LOG_LEVEL_ERROR {
-            describe(UCS_LOG_LEVEL_ERROR);
-        }
+        unsafe { super::failure::report(&self.common, ep, failure) };
     }
 }

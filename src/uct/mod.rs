@@ -11,6 +11,7 @@ mod component;
 mod config;
 mod endpoint;
 mod entry;
+mod failure;
 mod iface;
 mod loans;
 mod log;
