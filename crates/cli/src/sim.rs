@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use efa_fabric::{Config, Fabric, Host, Profile};
+use efa_fabric::{Config, Fabric, HostConfig, Profile};
 
 use crate::{
     launch::{self, Srd},
@@ -118,7 +118,7 @@ impl SimOptions {
             "there is no host {} among {hosts}, which count from 0; raise --hosts",
             self.host
         );
-        let host = |&profile| Host { nics: self.nics, profile };
+        let host = |&profile| HostConfig { nics: self.nics, profile };
         let mut config = Config {
             hosts: self.profile.iter().cycle().take(hosts).map(host).collect(),
             reorder: self.reorder || self.seed.is_some(),

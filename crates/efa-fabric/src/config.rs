@@ -48,7 +48,7 @@ impl fmt::Display for NicId {
 
 /// A machine on the fabric. Its processes see only its NICs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostConfig {
     /// Number of NICs, up to 32.
     pub nics: usize,
     /// What they can do.
@@ -106,7 +106,7 @@ pub enum OnViolation {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Config {
     /// The hosts, numbered from 0.
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<HostConfig>,
     /// Limits of each NIC.
     pub limits: Limits,
     /// Seeds reordering and the chance of faults.
@@ -146,7 +146,7 @@ impl Config {
     /// `hosts` equal hosts with `nics` NICs each.
     pub fn new(hosts: usize, nics: usize, profile: Profile) -> Self {
         Self {
-            hosts: vec![Host { nics, profile }; hosts],
+            hosts: vec![HostConfig { nics, profile }; hosts],
             limits: Limits::default(),
             seed: 0,
             reorder: false,
@@ -166,7 +166,7 @@ impl Config {
     /// One host with one NIC for each profile.
     pub fn with_profiles(profiles: impl IntoIterator<Item = Profile>) -> Self {
         Self {
-            hosts: profiles.into_iter().map(|profile| Host { nics: 1, profile }).collect(),
+            hosts: profiles.into_iter().map(|profile| HostConfig { nics: 1, profile }).collect(),
             ..Self::default()
         }
     }
@@ -184,13 +184,13 @@ impl Config {
     /// Every NIC, host by host.
     pub fn nics(&self) -> impl Iterator<Item = NicId> {
         let of_host =
-            |(number, host): (usize, &Host)| (0..host.nics).map(move |index| NicId::new(number, index));
+            |(number, host): (usize, &HostConfig)| (0..host.nics).map(move |index| NicId::new(number, index));
         self.hosts.iter().enumerate().flat_map(of_host)
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         within("number of hosts", self.hosts.len() as u64, 1..=256)?;
-        for Host { nics, profile } in &self.hosts {
+        for HostConfig { nics, profile } in &self.hosts {
             within("number of NICs of a host", *nics as u64, 0..=32)?;
             within("number of rings in a completion queue", profile.sub_cqs.into(), 1..=4)?;
             within("largest send", profile.max_message.into(), 256..=65535)?;

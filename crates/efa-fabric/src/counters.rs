@@ -18,6 +18,10 @@ pub struct Counters {
     pub inline_wqes: u64,
     /// Those that were 128 bytes wide.
     pub wide_wqes: u64,
+    /// Those that carried the packet-rate hint.
+    pub hinted_wqes: u64,
+    /// Those that a datagram (UD) queue pair carried.
+    pub datagrams: u64,
     /// Those that were sends.
     pub sends: u64,
     /// Those that were RDMA reads.

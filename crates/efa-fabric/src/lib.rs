@@ -30,7 +30,7 @@ pub mod wire;
 
 use std::{io, path::PathBuf};
 
-pub use config::{Config, Host, Limits, NicId, OnViolation, Stepping};
+pub use config::{Config, HostConfig, Limits, NicId, OnViolation, Stepping};
 pub use counters::Counters;
 pub use device::Device;
 pub use fabric::{CapturedEntry, Fabric, Packet, QueuePair};

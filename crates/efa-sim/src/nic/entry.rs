@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::QueueSetup;
 
-/// `ctrl3`: the processing hints.
-const HINTS: u8 = 0x03;
+/// `ctrl3`: the only processing hint that is defined.
+const PACKET_RATE_HINT: u8 = 0x01;
 /// `ctrl1`: the reserved bit.
 const CTRL1_RESERVED: u8 = 0x40;
 /// Most local buffers of a send.
@@ -48,6 +48,10 @@ impl Entry {
 
     pub fn is_inline(&self) -> bool {
         self.meta.ctrl1 & sq::CTRL1_INLINE != 0
+    }
+
+    pub fn is_hinted(&self) -> bool {
+        self.meta.ctrl3 & PACKET_RATE_HINT != 0
     }
 
     pub fn immediate(&self) -> Option<u32> {
@@ -97,7 +101,7 @@ impl Entry {
         })?;
         let clean = meta.ctrl1 & CTRL1_RESERVED == 0
             && meta.ctrl2 & !(sq::CTRL2_FIXED | sq::CTRL2_PHASE) == 0
-            && meta.ctrl3 & !HINTS == 0
+            && meta.ctrl3 & !PACKET_RATE_HINT == 0
             && meta.reserved == 0
             && meta.reserved2 == [0; 6]
             && (queue.long_ids || meta.req_id_high == [0; 3])

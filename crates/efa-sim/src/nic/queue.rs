@@ -156,6 +156,8 @@ impl SendQueue {
         counters.wqes += 1;
         counters.inline_wqes += u64::from(entry.is_inline());
         counters.wide_wqes += u64::from(setup.entry_size == sq::WIDE_SIZE);
+        counters.hinted_wqes += u64::from(entry.is_hinted());
+        counters.datagrams += u64::from(setup.datagram);
         match entry.operation() {
             Operation::Send => counters.sends += 1,
             Operation::Read => counters.reads += 1,

@@ -77,6 +77,7 @@ fn active_messages_and_tags_pass_on_every_profile() {
     for (_, profile) in Profile::NAMED {
         let counters = perftest(profile, "ucp_am_bw -s 1000");
         assert!(counters.send_bytes >= 200_000 && counters.reordered > 0, "{counters:?}");
+        assert_eq!(counters.datagrams, 0);
     }
     assert!(perftest(Profile::V3, "tag_lat -s 8").inline_wqes >= 400);
     assert!(perftest(Profile::V3, "tag_bw -s 1000000").rdma_bytes() >= 200_000_000);
@@ -101,6 +102,7 @@ fn datagrams_and_events_work_on_the_first_generation() {
     let config = Config { trap_doorbells: true, ..Config::new(2, 1, Profile::V1) };
     let counters = between_hosts(&config, "ibv_ud_pingpong", "--events -g 0 -n 200 -s 1000");
     assert!(counters.send_bytes == 400_000 && counters.events >= 400, "{counters:?}");
+    assert_eq!(counters.datagrams, 400);
 }
 
 #[test]
