@@ -5,34 +5,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use efa_fabric::{Config, Fabric, Limits, Profile};
+use srd_launch::{Srd, load_into};
 
 use crate::transcript::listed_cases;
 
-const PLUGIN: &str = "libuct_srd.so";
 /// `test_uct_peer_failure_multiple` opens an interface for each entry of a send queue.
 const QUEUE_PAIRS: u64 = 8192;
-
-/// The implementation under test.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Srd {
-    Plugin,
-    BuiltIn,
-}
-
-impl Srd {
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::Plugin => "the plugin",
-            Self::BuiltIn => "the built-in srd",
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Launcher {
     pub gtest: PathBuf,
-    /// The directory of the plugin and the software device.
-    pub libraries: PathBuf,
     pub srd: Srd,
     /// Of the software device. `None` is the machine's own NICs.
     pub profile: Option<Profile>,
@@ -46,19 +28,14 @@ impl Launcher {
         command.args(["--gtest_color=no", "-s", &self.seed.to_string()]);
         // A crash must end the process, not wait for a debugger.
         command.env("UCX_HANDLE_ERRORS", "bt").env_remove("LD_PRELOAD").env_remove("UCX_PLUGIN_PATH");
-        if self.srd == Srd::Plugin {
-            command.env("LD_PRELOAD", self.library(PLUGIN)?);
-        }
         // Upstream's switch for EFA: few enough queue pairs for a NIC, and no sleeping workers.
-        if self.srd == Srd::BuiltIn || self.profile.is_none() {
+        if self.srd == Srd::Builtin || self.profile.is_none() {
             command.env("CLOUD_TYPE", "aws");
         }
-        let Some(profile) = self.profile else { return use_it(command) };
-
         let limits = Limits { queue_pairs: QUEUE_PAIRS, ..Limits::default() };
-        let fabric =
-            Fabric::create(&Config { limits, ..Config::new(1, 1, profile).reorder(self.seed.into()) })?;
-        fabric.enter(&mut command, 0, self.library(efa_fabric::LIBRARY)?);
+        let config = |profile| Config { limits, ..Config::new(1, 1, profile).reorder(self.seed.into()) };
+        let fabric = self.profile.map(|profile| Fabric::create(&config(profile))).transpose()?;
+        load_into(&mut command, self.srd, fabric.as_ref().map(|fabric| (fabric, 0)))?;
         use_it(command)
     }
 
@@ -94,10 +71,6 @@ impl Launcher {
             );
             Ok(listed_cases(&listing))
         })
-    }
-
-    fn library(&self, name: &str) -> Result<PathBuf> {
-        existing(&self.libraries.join(name))
     }
 }
 

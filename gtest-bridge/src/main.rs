@@ -13,15 +13,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use efa_fabric::Profile;
+use srd_launch::Srd;
 use uct_abi::layout::FACTS;
 
 use exceptions::Exceptions;
-use launcher::{Launcher, Srd, existing};
+use launcher::{Launcher, existing};
 use report::Tally;
 use suite::Suite;
 use transcript::Outcome;
@@ -102,19 +103,18 @@ fn run(options: &Options) -> Result<Tally> {
     };
     let launcher = Launcher {
         gtest: existing(&options.gtest)?,
-        libraries: env::current_exe()?.with_file_name(""),
-        srd: if options.built_in { Srd::BuiltIn } else { Srd::Plugin },
+        srd: if options.built_in { Srd::Builtin } else { Srd::Plugin },
         profile: (!options.nic).then(|| options.profile.unwrap_or_default()),
         seed: options.seed,
     };
     // Finds a bad path before the run, and leaves no report of an earlier one.
     write_junit(&options.junit, launcher.srd, &[])?;
 
-    let built_in = Launcher { srd: Srd::BuiltIn, ..launcher.clone() };
+    let built_in = Launcher { srd: Srd::Builtin, ..launcher.clone() };
     let baseline = options.compare.then(|| suite.run(&built_in)).transpose()?;
     let mut outcomes = suite.run(&launcher)?;
     if let Some(baseline) = baseline {
-        write_junit(&options.junit.with_extension("built-in.xml"), Srd::BuiltIn, &baseline)?;
+        write_junit(&options.junit.with_extension("built-in.xml"), Srd::Builtin, &baseline)?;
         println!("\nThe built-in srd:\n{}\n", report::summary(&baseline)?);
         println!("{}\n\nThe plugin:", suite::compare(&mut outcomes, &baseline));
     }

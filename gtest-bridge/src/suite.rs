@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use efa_fabric::Profile;
 use rayon::prelude::*;
+use srd_launch::Srd;
 
 use crate::batch;
 use crate::exceptions::{Exceptions, Kind};
-use crate::launcher::{Launcher, Srd};
+use crate::launcher::Launcher;
 use crate::report::{Group, Tally, suite_of};
 use crate::transcript::{Outcome, Verdict};
 

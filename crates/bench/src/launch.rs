@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use efa_fabric::{Config, Fabric, Profile};
+use srd_launch::{Srd, library, load_into, preload};
 
 use crate::{
     case::{Case, Column, Work},
@@ -19,13 +20,6 @@ use crate::{
 
 /// WQEs per second of simulated time in a `limited` row.
 const LIMITED_RATE: u64 = 2_000_000;
-
-/// A file that was built beside this program.
-pub fn built(name: &str) -> Result<PathBuf> {
-    let path = env::current_exe()?.with_file_name(name);
-    ensure!(path.exists(), "{} is missing; `make bench` builds it", path.display());
-    Ok(path)
-}
 
 fn mpirun(ranks: usize) -> Result<Command> {
     let prefix = env::var_os("SRD_BENCH_MPI").map(PathBuf::from);
@@ -83,24 +77,23 @@ impl Process {
             (_, Some(profile)) => (2, callgrind(profile)?),
             (_, None) => (2, Command::new(env::current_exe()?)),
         };
-        let mut preload = Vec::new();
+        command.env_remove("LD_PRELOAD").env_remove("UCX_PLUGIN_PATH");
         if matches!(case.work, Work::Mpi(_)) {
-            preload.push(built("libloopback.so")?);
+            preload(&mut command, &library("libloopback.so").context("`make bench` builds it")?)?;
         } else {
             command.env("LD_LIBRARY_PATH", ucx_client::BUILD_LIBRARY_PATH);
         }
         command.args(["serve", &case.name, column.name()]).args(profile.map(|_| "--counting"));
         command.env("UCX_TLS", "srd").env("UCX_LOG_FILE", "stderr").env("UCX_WARN_UNUSED_ENV_VARS", "n");
         if column == Column::Plugin {
-            preload.push(built("libuct_srd.so")?);
             command.envs(case.wide.then_some(("UCX_SRD_INLINE_SIZE", "max")));
             command.envs(case.verbs.then_some(("UCX_SRD_DIRECT", "n")));
         }
-        command.env_remove("UCX_PLUGIN_PATH").env("LD_PRELOAD", env::join_paths(preload)?);
         let wqe_rate = case.limited.then_some(LIMITED_RATE);
         let config = Config { reorder: case.reorder, wqe_rate, ..Config::new(1, nics, Profile::V3).manual() };
         let fabric = Fabric::create(&config)?;
-        fabric.enter(&mut command, 0, built(efa_fabric::LIBRARY)?);
+        let srd = if column == Column::Plugin { Srd::Plugin } else { Srd::Builtin };
+        load_into(&mut command, srd, Some((&fabric, 0)))?;
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         let output = BufReader::new(child.stdout.take().expect("it is piped")).lines();

@@ -1,17 +1,14 @@
 //! Runs a part of this program in a child process, which has its own preloads and may crash alone.
 
-use std::{
-    fs::File,
-    io::{Read, Seek},
-    process::{Child, Command, ExitCode},
-};
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::{
     sys::{prctl, signal::Signal},
     unistd::alarm,
 };
 use serde::{Serialize, de::DeserializeOwned};
+use srd_launch::{Running, this_program};
 
 /// Tells the answer from UCX's log, which shares standard output.
 const MARK: &str = "ucx-srd answer: ";
@@ -22,16 +19,13 @@ const LIFETIME_SECONDS: u32 = 600;
 
 /// The command that starts this program with a hidden subcommand.
 pub fn command(subcommand: &str) -> Result<Command> {
-    let mut command = Command::new(crate::launch::this_program()?);
+    let mut command = Command::new(this_program()?);
     command.arg(subcommand);
     Ok(command)
 }
 
 /// A running agent.
-pub struct Agent {
-    child: Child,
-    output: File,
-}
+pub struct Agent(Running);
 
 /// What an agent answered or why it did not, and all else that it printed.
 pub struct Finished<T> {
@@ -41,19 +35,13 @@ pub struct Finished<T> {
 
 impl Agent {
     pub fn start(mut command: Command) -> Result<Self> {
-        let output = tempfile::tempfile().context("cannot create a temporary file")?;
-        command.stdout(output.try_clone()?).stderr(output.try_clone()?);
-        Ok(Self { child: command.spawn().context("cannot start a child process")?, output })
+        Running::captured(&mut command).map(Self)
     }
 
-    pub fn finish<T: DeserializeOwned>(mut self) -> Result<Finished<T>> {
-        let status = self.child.wait()?;
-        let mut bytes = Vec::new();
-        self.output.rewind()?;
-        self.output.read_to_end(&mut bytes)?;
-
+    pub fn finish<T: DeserializeOwned>(self) -> Result<Finished<T>> {
+        let (status, output) = self.0.finish()?;
         let mut finished = Finished { answer: Err(format!("{CRASHED} {status}")), log: Vec::new() };
-        for line in String::from_utf8_lossy(&bytes).lines().filter(|line| !line.is_empty()) {
+        for line in output.lines().filter(|line| !line.is_empty()) {
             match line.strip_prefix(MARK) {
                 Some(answer) => finished.answer = serde_json::from_str(answer)?,
                 None => finished.log.push(line.to_owned()),

@@ -2,7 +2,6 @@
 
 mod agent;
 mod doctor;
-mod launch;
 mod run;
 mod selftest;
 mod sim;
@@ -12,6 +11,7 @@ mod ucx;
 use std::process::ExitCode;
 
 use clap::Parser;
+use srd_launch as launch;
 
 /// Runs, diagnoses and checks the srd transport for UCX on AWS EFA.
 #[derive(Parser)]

@@ -5,7 +5,6 @@ use std::{
     ffi::OsString,
     io,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use serde::{Deserialize, Serialize};
@@ -139,26 +138,6 @@ impl Fabric {
     pub fn env(&self, host: usize) -> Vec<(&'static str, OsString)> {
         assert!(host < self.config().hosts.len(), "the fabric has no host {host}");
         vec![(FABRIC_VARIABLE, self.path().into()), (HOST_VARIABLE, host.to_string().into())]
-    }
-
-    /// Makes `command` run on `host`: sets [`env`](Self::env), and adds `library` to the
-    /// `LD_PRELOAD` that the command has so far.
-    pub fn enter<'c>(
-        &self,
-        command: &'c mut Command,
-        host: usize,
-        library: impl AsRef<Path>,
-    ) -> &'c mut Command {
-        let set = command
-            .get_envs()
-            .find(|(name, _)| *name == "LD_PRELOAD")
-            .map(|(_, list)| list.map(OsString::from));
-        let mut preload = set.unwrap_or_else(|| env::var_os("LD_PRELOAD")).unwrap_or_default();
-        if !preload.is_empty() {
-            preload.push(":");
-        }
-        preload.push(library.as_ref());
-        command.envs(self.env(host)).env("LD_PRELOAD", preload)
     }
 
     /// The tables, less what dead processes held.

@@ -2,7 +2,7 @@
 //!
 //! A fabric is a private directory that holds a sysfs tree for each host and the tables that all
 //! its processes share. A process joins it by preloading `libefa_sim.so` with the environment of
-//! [`Fabric::env`]. This crate intercepts nothing, so any program can link it.
+//! [`Fabric::env`], as `srd-launch` arranges. This crate intercepts nothing, so any program can link it.
 //!
 //! ```no_run
 //! use efa_fabric::{Config, Fabric, Fault, Profile};
@@ -11,7 +11,7 @@
 //! let fabric = Fabric::create(&Config::new(2, 1, Profile::V3).reorder(7))?;
 //! let cut = fabric.add_fault(Fault::partition().from_host(0).to_host(1))?;
 //! fabric.remove_fault(cut);
-//! fabric.enter(Command::new("ibv_devinfo").arg("-v"), 0, "target/release/libefa_sim.so").status()?;
+//! Command::new("ibv_devinfo").envs(fabric.env(0)).env("LD_PRELOAD", "libefa_sim.so").status()?;
 //! assert_eq!(fabric.counters().queue_pairs, 0);
 //! assert!(fabric.violations().is_empty());
 //! # Ok::<(), Box<dyn std::error::Error>>(())

@@ -1,42 +1,27 @@
-//! The side channel between a process and the one that started it.
+//! What a test says over the link between a process and the one that started it.
 
 use super::{Address, Argument, until};
-use std::cell::RefCell;
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 
-/// Carries one JSON value per line. The process's workers keep going while it waits.
-pub struct Link {
-    reader: RefCell<BufReader<UnixStream>>,
-    line: RefCell<String>,
-}
+/// Any failure fails the test, and the process's workers keep going while it waits.
+pub struct Link(pub(super) srd_launch::Link);
 
 impl Link {
-    pub(super) fn new(stream: UnixStream) -> Self {
-        stream.set_nonblocking(true).unwrap();
-        Self { reader: RefCell::new(BufReader::new(stream)), line: RefCell::default() }
-    }
-
     pub fn parent() -> Self {
-        Self::new(io::stdin().as_fd().try_clone_to_owned().unwrap().into())
+        Self(srd_launch::Link::from_standard_input().unwrap())
     }
 
     pub fn send<T: Argument>(&self, value: T) {
-        let line = serde_json::to_string(&value).unwrap() + "\n";
-        self.reader.borrow().get_ref().write_all(line.as_bytes()).unwrap();
+        self.0.send(&value).unwrap();
     }
 
-    /// Whether a whole line has arrived, or the other side has hung up.
+    /// Whether a value has arrived, or the other side has hung up.
     pub fn is_ready(&self) -> bool {
-        let mut line = self.line.borrow_mut();
-        line.ends_with('\n')
-            || !matches!(self.reader.borrow_mut().read_line(&mut line), Err(e) if e.kind() == ErrorKind::WouldBlock)
+        self.0.has_value() != Ok(false)
     }
 
     pub fn recv<T: Argument>(&self) -> T {
         until("the other process speaks", || self.is_ready());
-        serde_json::from_str(&self.line.take()).expect("the other process is alive")
+        self.0.take().expect("the other process is alive").unwrap()
     }
 
     /// Sends a value, and returns the one that the other side sends.
@@ -67,9 +52,5 @@ impl Link {
     /// Serves until the other side hangs up, or kills this process.
     pub fn linger(&self) {
         until("the other process hangs up", || self.is_ready());
-    }
-
-    pub(super) fn hang_up(&self) {
-        let _ = self.reader.borrow().get_ref().shutdown(std::net::Shutdown::Write);
     }
 }

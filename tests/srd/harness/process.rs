@@ -3,11 +3,10 @@
 use super::{Link, expect_quiet_log, fabric};
 use efa_fabric::Fabric;
 use serde::{Serialize, de::DeserializeOwned};
+use srd_launch::{Running, Srd};
 use std::ffi::{OsStr, OsString};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Command, ExitStatus};
 use std::sync::LazyLock;
 use std::{env, fs::File, mem};
 
@@ -26,15 +25,8 @@ pub fn scaled(count: usize) -> usize {
 pub trait Argument: Serialize + DeserializeOwned {}
 impl<T: Serialize + DeserializeOwned> Argument for T {}
 
-/// A library that Cargo built beside this binary.
-pub fn built(name: &str) -> PathBuf {
-    let path = env::current_exe().unwrap().with_file_name(name);
-    assert!(path.exists(), "{} has not been built", path.display());
-    path
-}
-
 pub fn plugin() -> PathBuf {
-    built("libuct_srd.so")
+    srd_launch::library(srd_launch::PLUGIN).unwrap()
 }
 
 /// Where the children find UCX and rdma-core.
@@ -99,19 +91,20 @@ impl Process {
             command.stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap());
             command.env("LD_LIBRARY_PATH", library_path());
         }
-        let (ours, theirs) = UnixStream::pair().unwrap();
         let task: Task = (Body::new(call::<A>), serde_json::to_string(&(Body::new(body), argument)).unwrap());
-        command.args(["--exact", ENTRY_TEST, "--nocapture", "--quiet"]).stdin(OwnedFd::from(theirs));
+        command.args(["--exact", ENTRY_TEST, "--nocapture", "--quiet"]);
         command.env(BODY_VARIABLE, serde_json::to_string(&task).unwrap());
-        command.env("LD_PRELOAD", env::join_paths(&self.preload).unwrap()).envs(self.env.iter().cloned());
-        let child = fabric.enter(&mut command, self.host, built(efa_fabric::LIBRARY)).spawn().unwrap();
-        Peer { child, link: Link::new(ours) }
+        command.env_remove("LD_PRELOAD").envs(self.env.iter().cloned());
+        self.preload.iter().for_each(|library| srd_launch::preload(&mut command, library).unwrap());
+        srd_launch::load_into(&mut command, Srd::Inherited, Some((fabric, self.host))).unwrap();
+        let (child, link) = Running::linked(command).unwrap();
+        Peer { child, link: Link(link) }
     }
 }
 
 /// A running child, killed when dropped.
 pub struct Peer {
-    child: Child,
+    child: Running,
     link: Link,
 }
 
@@ -120,14 +113,14 @@ impl Peer {
 
     /// Hangs up, and keeps this process's workers going until the child has passed.
     pub fn join(mut self) {
-        self.link.hang_up();
-        super::until("a peer exits", || self.child.try_wait().unwrap().is_some());
+        self.link.0.hang_up();
+        super::until("a peer exits", || self.child.has_ended());
         let status = self.wait();
         assert!(status.success(), "a peer failed: {status}");
     }
 
-    pub(super) fn wait(mut self) -> ExitStatus {
-        self.child.wait().unwrap()
+    pub(super) fn wait(self) -> ExitStatus {
+        self.child.finish().unwrap().0
     }
 }
 
@@ -136,13 +129,6 @@ impl std::ops::Deref for Peer {
 
     fn deref(&self) -> &Link {
         &self.link
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 

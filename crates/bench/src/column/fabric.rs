@@ -11,10 +11,7 @@ use super::{
     payload::{Inbox, Payload, Piece},
     verbs::receive_size,
 };
-use crate::{
-    case::{Case, Verb},
-    launch::built,
-};
+use crate::case::{Case, Verb};
 
 type Open = unsafe extern "C" fn(&libc::iovec, &libc::iovec, usize) -> *const c_char;
 type Deliver = unsafe extern "C" fn(&Inbox, *const u8, usize);
@@ -36,8 +33,9 @@ impl Link {
         // SAFETY: the types are those of efa_direct.c, which is never unloaded, and the buffers are
         // never freed.
         unsafe {
-            let library =
-                Library::new(built("libefa_direct.so")?).context("`make bench` builds this column")?;
+            let library = Library::new(
+                srd_launch::library("libefa_direct.so").context("`make bench` builds this column")?,
+            )?;
             let library: &Library = Box::leak(Box::new(library));
             let open = library.get::<Open>(b"efa_direct_open")?;
             let identity =

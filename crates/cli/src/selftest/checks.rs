@@ -5,12 +5,13 @@ use std::{cell::RefCell, ops::Range, rc::Rc};
 use anyhow::{Context, Result, bail, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
+use srd_launch::link::PATIENCE;
 use ucx_client::{
     Buffer, Status, sys,
     uct::{Completion, Iov, Region, Rkey, Sgl},
 };
 
-use super::{link::PATIENCE, session::Session};
+use super::session::Session;
 
 const REGION: usize = 2 << 20;
 /// RDMA goes up to 1 GiB, which is more than a test should pin.

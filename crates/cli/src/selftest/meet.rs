@@ -13,8 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
-use super::link::PATIENCE;
+use srd_launch::link::PATIENCE;
 
 pub const PORT: u16 = 13338;
 /// How long the listening side may take to start.

@@ -1,7 +1,6 @@
 //! `ucx-srd selftest`.
 
 mod checks;
-mod link;
 mod meet;
 pub mod session;
 pub mod stage;
@@ -12,6 +11,7 @@ use std::{env, process::ExitCode};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use efa_fabric::Fabric;
+use srd_launch::link::OTHER_SIDE_STOPPED;
 
 use crate::{
     agent::{self, Agent, Finished},
@@ -19,7 +19,6 @@ use crate::{
     sim::SimOptions,
     ucx::UcxOption,
 };
-use link::OTHER_SIDE_STOPPED;
 use meet::Meeting;
 use stage::{Answer, Stage};
 

@@ -1,21 +1,15 @@
 //! One side's interface, connected to the other side's.
 
-use std::{
-    cell::{Cell, RefCell},
-    rc::Rc,
-    thread,
-    time::Instant,
-};
+use std::{cell::Cell, rc::Rc, thread, time::Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
+use srd_launch::link::{Link, PATIENCE};
 use ucx_client::{
     Status,
     uct::{self, Address, Completion, Device, Ep, Iface, IfaceParams, Pending, Worker},
     vfs,
 };
-
-use super::link::{Link, PATIENCE};
 
 /// How the plugin drives an interface.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,18 +52,18 @@ pub struct Session {
     /// 0 for the side that listens, 1 for the one that connects.
     pub side: u8,
     pub ep: Ep,
-    link: RefCell<Link>,
+    link: Link,
 }
 
 impl Session {
-    pub fn connect(side: u8, iface: &Iface, mut link: Link) -> Result<Self> {
+    pub fn connect(side: u8, iface: &Iface, link: Link) -> Result<Self> {
         let ours = iface.address();
         let (device, theirs) = link.exchange(&(ours.device, ours.iface), || ())?;
         let address = Address { device, iface: theirs };
         iface
             .reaches(&address, false)
             .map_err(|reason| anyhow!("the other side is unreachable: {reason}"))?;
-        Ok(Self { side, ep: iface.connect(&address)?, link: link.into() })
+        Ok(Self { side, ep: iface.connect(&address)?, link })
     }
 
     pub fn iface(&self) -> &Iface {
@@ -79,7 +73,7 @@ impl Session {
     /// Swaps values with the other side, and so waits until it has come as far.
     pub fn exchange<T: Serialize + for<'a> Deserialize<'a>>(&self, value: &T) -> Result<T> {
         // After the last exchange the other side may be gone, so the endpoint's state says nothing here.
-        self.link.borrow_mut().exchange(value, || _ = self.iface().worker().progress())
+        Ok(self.link.exchange(value, || _ = self.iface().worker().progress())?)
     }
 
     pub fn barrier(&self) -> Result<()> {
@@ -97,7 +91,7 @@ impl Session {
                 if let Some((_, status)) = self.iface().errors().first() {
                     bail!("the endpoint failed: {status}");
                 }
-                self.link.borrow_mut().receive()?;
+                self.link.has_value()?;
                 let waited = start.get_or_insert_with(Instant::now).elapsed();
                 ensure!(waited < PATIENCE, "still waiting for {what} after {PATIENCE:?}");
                 thread::yield_now();

@@ -8,11 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     checks::{self, Outcome},
-    link::Link,
     session::{self, DataPath, Session},
     timing::{self, Timing},
 };
-use crate::{launch::Srd, ucx::UcxOption};
+use crate::{
+    launch::{Link, Srd},
+    ucx::UcxOption,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Stage {
@@ -104,7 +106,7 @@ pub enum Answer {
 }
 
 pub fn run(&Options { stage, side, ref device, ref ucx }: &Options) -> Result<Answer> {
-    let mut link = Link::from_standard_input()?;
+    let link = Link::from_standard_input()?;
     let hello = |side| (env!("CARGO_PKG_VERSION").to_owned(), stage, side);
     let same_test = link.exchange(&hello(side), || ())? == hello(1 - side);
     ensure!(same_test, "the other side runs another version of ucx-srd, or has other options");

@@ -114,7 +114,7 @@ fn a_stranger_on_the_port_is_turned_away() {
     let listener = Listener::start(&here, "--sim --fabric alone");
     let mut stranger = TcpStream::connect(&listener.address).unwrap();
     stranger.write_all(b"hello\n").unwrap();
-    assert_has(&listener.finish(1), "not this version of `ucx-srd selftest`");
+    assert_has(&listener.finish(1), "not this version of this program");
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn tool(fabric: &Fabric, host: usize, name: &str) -> Command {
     let path = format!("{}/bin:{}", env!("SRD_UCX_PREFIX"), std::env::var("PATH").unwrap());
     let mut command = Command::new(name);
     command.env_clear().env("PATH", path).env("UCX_TLS", "srd").env("LD_PRELOAD", &*LOOPBACK);
-    fabric.enter(&mut command, host, device_library());
+    enter(fabric, host, &mut command);
     command
 }
 
@@ -36,9 +36,8 @@ fn between_hosts(config: &Config, name: &str, arguments: &str) -> Counters {
     let mut server = Running::start(&mut side(0));
     let listening = format!(":{port:04X} 00000000:0000 0A");
     wait_for("the server", || {
-        (fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening)
-            || server.child.try_wait().unwrap().is_some())
-        .then_some(())
+        (fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening) || server.child.has_ended())
+            .then_some(())
     });
     Running::start(side(1).arg("127.0.0.1")).succeed();
     server.succeed();
@@ -128,12 +127,12 @@ fn the_device_needs_no_privileges() {
     let is_root = rustix::process::geteuid().is_root();
     let (fabric, home) = (Fabric::create(&Config::default()).unwrap(), tempfile::tempdir().unwrap());
     let library = home.path().join(efa_fabric::LIBRARY);
-    fs::copy(device_library(), &library).unwrap();
+    fs::copy(srd_launch::library(efa_fabric::LIBRARY).unwrap(), &library).unwrap();
     // The checkout may be closed to that user, so a shell opens the device.
     let mut shell = Command::new("sh");
     shell
         .args(["-c", "test -c /dev/infiniband/uverbs0 && exec 3<>/dev/infiniband/uverbs0"])
-        .env_remove("LD_PRELOAD");
+        .env("LD_PRELOAD", library);
     if is_root {
         let owner = NOBODY.to_string();
         assert!(
@@ -146,6 +145,6 @@ fn the_device_needs_no_privileges() {
         );
         shell.uid(NOBODY).gid(NOBODY).current_dir(Path::new("/"));
     }
-    Running::start(fabric.enter(&mut shell, 0, library)).succeed();
+    Running::start(enter(&fabric, 0, &mut shell)).succeed();
     assert_eq!(fs::metadata(fabric.path()).unwrap().mode() & 0o777, 0o700);
 }

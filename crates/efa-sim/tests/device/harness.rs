@@ -1,25 +1,26 @@
 //! Runs a test's body in a process of its own, on a fabric of its own.
 
 use std::{
-    env,
-    fs::{self, File},
-    io::{Read, Seek},
+    env, fs,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Child, Command, ExitStatus},
+    process::{Command, ExitStatus},
     sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
 
-use efa_fabric::{Config, Device, FABRIC_VARIABLE, Fabric, LIBRARY, OnViolation, Profile};
+use efa_fabric::{Config, Device, FABRIC_VARIABLE, Fabric, OnViolation, Profile};
+use srd_launch::Srd;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const ROLE: &str = "EFA_SIM_TEST_ROLE";
 const PORT_LIBRARY: &str = "EFA_SIM_TEST_PORT";
 
-pub fn device_library() -> PathBuf {
-    env::current_exe().unwrap().with_file_name(LIBRARY)
+/// Puts `command` on a host of the fabric.
+pub fn enter<'c>(fabric: &Fabric, host: usize, command: &'c mut Command) -> &'c mut Command {
+    srd_launch::load_into(command, Srd::Inherited, Some((fabric, host))).unwrap();
+    command
 }
 
 /// Compiles a C file of this repository into a shared library.
@@ -62,8 +63,7 @@ pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
 
 /// A child that is killed when it is dropped.
 pub struct Running {
-    pub child: Child,
-    output: File,
+    pub child: srd_launch::Running,
 }
 
 impl Running {
@@ -79,29 +79,18 @@ impl Running {
                 Ok(())
             })
         };
-        let output = tempfile::tempfile().unwrap();
-        let child = command.stdout(output.try_clone().unwrap()).stderr(output.try_clone().unwrap()).spawn();
-        Self { child: child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}")), output }
+        Self { child: srd_launch::Running::captured(command).unwrap() }
     }
 
     pub fn finish(mut self) -> (ExitStatus, String) {
-        let status = wait_for("a child to exit", || self.child.try_wait().unwrap());
-        let mut text = String::new();
-        self.output.rewind().and_then(|()| self.output.read_to_string(&mut text)).unwrap();
-        (status, text)
+        wait_for("a child to exit", || self.child.has_ended().then_some(()));
+        self.child.finish().unwrap()
     }
 
     pub fn succeed(self) -> String {
         let (status, text) = self.finish();
         assert!(status.success(), "{status}\n{text}");
         text
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 
@@ -121,7 +110,7 @@ impl Inside {
     pub fn spawn(&self, host: usize, role: &str) -> Running {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args([self.test, "--exact", "--nocapture"]).env(ROLE, role).env(PORT_LIBRARY, port_library());
-        Running::start(self.fabric.enter(command.env_remove("LD_PRELOAD"), host, device_library()))
+        Running::start(enter(&self.fabric, host, command.env_remove("LD_PRELOAD")))
     }
 
     /// Steps until whatever can complete has completed.

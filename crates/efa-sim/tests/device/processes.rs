@@ -28,7 +28,7 @@ fn a_stopped_process_answers_and_a_dead_one_does_not() {
         }
         let target = inside.spawn(1, "target");
         assert_eq!(port.wait().length, 16);
-        waitpid(Some(Pid::from_child(&target.child)), WaitOptions::UNTRACED).unwrap();
+        waitpid(Pid::from_raw(target.child.id() as i32), WaitOptions::UNTRACED).unwrap();
         let told = efa_io::sq::Buffer::read_from_bytes(&memory.part(0, 16).get()).unwrap();
         let mut remote = memory;
         (remote.address, remote.rkey) = (told.address, told.key);
