@@ -14,7 +14,6 @@ mod admission;
 mod buffers;
 mod completion;
 mod connection;
-mod counters;
 mod endpoint;
 mod fault;
 mod flush;
@@ -36,15 +35,14 @@ pub mod wire;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use srd_counters::Counters;
 
 pub use self::admission::Refusal;
 pub use self::buffers::{Growth, RxBuffer};
-pub use self::counters::{Counter, Counters};
 pub use self::endpoint::EndpointId;
 pub use self::fault::{Cause, Error, Failure, Status};
 pub use self::flush::Flushed;
@@ -136,7 +134,7 @@ pub struct Core<N: Nic> {
     events: VecDeque<Event>,
     chores: VecDeque<Chore>,
     timers: BTreeSet<(Duration, Timer)>,
-    counters: Arc<Counters>,
+    counters: Counters,
     settings: Settings,
 }
 
@@ -165,7 +163,7 @@ impl<N: Nic> Core<N> {
             events: VecDeque::new(),
             chores: VecDeque::new(),
             timers: BTreeSet::new(),
-            counters: Arc::default(),
+            counters: Counters::default(),
             settings,
             nic,
         })
@@ -177,8 +175,8 @@ impl<N: Nic> Core<N> {
         &mut self.nic
     }
 
-    /// The interface's counters, which any thread may read.
-    pub fn counters(&self) -> &Arc<Counters> {
+    /// The interface's counters.
+    pub fn counters(&self) -> &Counters {
         &self.counters
     }
 

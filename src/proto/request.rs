@@ -214,7 +214,7 @@ fn post<Q: Queue>(
     inline: bool,
     batched: bool,
 ) {
-    if inline { &counters.inline_wqes } else { &counters.buffer_wqes }.add(1);
+    counters.count_entry(srd_counters::Cargo::Message, inline, 0);
     if !batched {
         queue.post(entry, slot);
     } else if !queue.post_batched(entry, slot) {

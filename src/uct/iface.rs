@@ -4,7 +4,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_uint};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use uct_abi::layout::BaseIface;
@@ -14,11 +14,12 @@ use uct_abi::{Host, Table};
 use super::attributes::Limits;
 use super::endpoint::Inbox;
 use super::loans::Loans;
+use super::published::Published;
 use super::status::{Outcome, guard, run};
 use super::{log, vfs};
 use crate::efa::{DataPath, Device, Origin, Plan, Port, Wakeup};
 use crate::proto::address::Address;
-use crate::proto::{self, Core, Counters};
+use crate::proto::{self, Core};
 use crate::rate_limit::RateLimit;
 
 /// How long closing waits for the last packets, which tell peers that their connections have ended.
@@ -40,7 +41,8 @@ pub struct Common {
     pub address: Address,
     pub plan: Plan,
     pub data_path: &'static str,
-    pub counters: Arc<Counters>,
+    /// Set once the interface is where it will stay.
+    pub counters: OnceLock<Published>,
     /// The level at which a lost peer is logged.
     pub failure_level: ucs_log_level_t,
     pub errors: RateLimit,
@@ -88,8 +90,12 @@ impl Common {
 }
 
 impl<Q: DataPath> Iface<Q> {
-    pub fn new(common: Common, core: Core<Port<Q>>) -> Self {
-        Self { common, core: UnsafeCell::new(core) }
+    /// The interface must stay in its box, since the address of its counters is published.
+    pub fn new(common: Common, core: Core<Port<Q>>) -> Box<Self> {
+        let iface = Box::new(Self { common, core: UnsafeCell::new(core) });
+        let common = &iface.common;
+        common.counters.get_or_init(|| iface.with_core(|core| Published::new(common, core.counters())));
+        iface
     }
 
     /// # Safety

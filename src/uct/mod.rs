@@ -19,6 +19,7 @@ mod md;
 mod observed;
 mod open;
 mod ops;
+mod published;
 mod reach;
 mod rma;
 mod settings;

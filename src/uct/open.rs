@@ -128,12 +128,12 @@ impl Opening<'_> {
             address,
             plan: *plan,
             data_path: Q::NAME,
-            counters: core.counters().clone(),
+            counters: Default::default(),
             failure_level: self.config.base.failure,
             errors: RateLimit::default(),
             internal_ops: ops::internal::<Q>().table(host.release),
         };
-        let iface = Box::into_raw(Box::new(Iface::new(common, core)));
+        let iface = Box::into_raw(Iface::new(common, core));
         // SAFETY: the box is whole, and the rest is the caller's promise.
         unsafe {
             let status = self.construct_base(

@@ -2,9 +2,11 @@
 
 use std::ffi::{CString, c_void};
 
+use srd_counters::Snapshot;
 use uct_abi::sys::*;
 
 use super::iface::Common;
+use super::published::Published;
 use super::status::guard;
 
 /// Names and current values. Any thread may ask.
@@ -19,9 +21,23 @@ fn facts(common: &Common) -> Vec<(&'static str, String)> {
         ("qp_number", common.address.identity.qp.into()),
         ("address_handles", common.device.address_handles() as u64),
     ];
-    let numbers =
-        numbers.into_iter().chain(common.counters.report()).map(|(name, value)| (name, value.to_string()));
+    let counters = common.counters.get().and_then(Published::read).map(|counters| report(&counters));
+    let numbers = numbers.into_iter().chain(counters.into_iter().flatten());
+    let numbers = numbers.map(|(name, value)| (name, value.to_string()));
     [("data_path", common.data_path.into())].into_iter().chain(numbers).collect()
+}
+
+fn report(counters: &Snapshot) -> [(&'static str, u64); 8] {
+    [
+        ("wqes", counters.entries()),
+        ("inline_wqes", counters.inline_entries()),
+        ("doorbells", counters.doorbells()),
+        ("reordered", counters.reordered),
+        ("dropped", counters.dropped),
+        ("retries", counters.retries),
+        ("peer_errors", counters.peer_errors),
+        ("peers", counters.connections + counters.streams),
+    ]
 }
 
 /// All of them on one line.

@@ -295,9 +295,11 @@ impl World {
 }
 
 fn record_counters(node: &Node) {
-    let counters = node.core(|core| core.counters.clone());
+    let [reordered, retries, dropped] = node.core(|core| {
+        [&core.counters.reordered, &core.counters.retries, &core.counters.dropped].map(|it| it.get())
+    });
     let totals = &mut node.model().totals;
-    totals.add_to("packets reordered", counters.reordered.get());
-    totals.add_to("packets retried", counters.retries.get());
-    totals.add_to("packets dropped", counters.dropped.get());
+    totals.add_to("packets reordered", reordered);
+    totals.add_to("packets retried", retries);
+    totals.add_to("packets dropped", dropped);
 }
