@@ -59,6 +59,6 @@ pub fn serve<T: Serialize>(work: impl FnOnce() -> Result<T>) -> Result<ExitCode>
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     alarm::set(LIFETIME_SECONDS);
     let answer = work().map_err(|error| format!("{error:#}"));
-    println!("\n{MARK}{}", serde_json::to_string(&answer)?);
+    say!("\n{MARK}{}", serde_json::to_string(&answer)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,8 @@
 //! `ucx-srd`: runs commands with the srd plugin, and checks that it works.
+#![deny(clippy::print_stdout, clippy::print_stderr, reason = "these panic; use `say!` and `complain!`")]
+
+#[macro_use]
+mod output;
 
 mod agent;
 mod doctor;
@@ -8,10 +12,16 @@ mod sim;
 mod supervise;
 mod ucx;
 
-use std::process::ExitCode;
+use std::{
+    os::unix::process::ExitStatusExt,
+    process::{ExitCode, ExitStatus},
+};
 
 use clap::Parser;
+use nix::libc::SIGPIPE;
 use srd_launch as launch;
+
+use crate::output::Unwritable;
 
 /// Runs, diagnoses and checks the srd transport for UCX on AWS EFA.
 #[derive(Parser)]
@@ -30,15 +40,25 @@ enum Cli {
 }
 
 fn main() -> ExitCode {
-    let (outcome, failure) = match Cli::parse() {
-        Cli::Run(options) => (run::main(&options), run::OWN_FAILURE),
-        Cli::Doctor(options) => (doctor::main(&options), 1),
-        Cli::Selftest(options) => (selftest::main(&options), 1),
-        Cli::Probe(options) => (agent::serve(|| doctor::probe::run(&options)), 1),
-        Cli::Stage(options) => (agent::serve(|| selftest::stage::run(&options)), 1),
+    let (outcome, failure) = match Cli::try_parse() {
+        Ok(Cli::Run(options)) => (run::main(&options), run::OWN_FAILURE),
+        Ok(Cli::Doctor(options)) => (doctor::main(&options), 1),
+        Ok(Cli::Selftest(options)) => (selftest::main(&options), 1),
+        Ok(Cli::Probe(options)) => (agent::serve(|| doctor::probe::run(&options)), 1),
+        Ok(Cli::Stage(options)) => (agent::serve(|| selftest::stage::run(&options)), 1),
+        Err(usage) => (show_usage(&usage), 1),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("ucx-srd: {error:#}");
+        if error.downcast_ref().is_some_and(Unwritable::is_closed_pipe) {
+            return supervise::end_like(ExitStatus::from_raw(SIGPIPE));
+        }
+        complain!("{error:#}");
         ExitCode::from(failure)
     })
+}
+
+/// Prints the help, the version or a mistake in the arguments.
+fn show_usage(usage: &clap::Error) -> anyhow::Result<ExitCode> {
+    usage.print().or_else(|error| if usage.use_stderr() { Ok(()) } else { Err(Unwritable::from(error)) })?;
+    Ok(ExitCode::from(usage.exit_code() as u8))
 }

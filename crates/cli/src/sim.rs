@@ -86,7 +86,7 @@ impl SimOptions {
         let violations = fabric.violations();
         drop(fabric);
         for violation in &violations {
-            eprintln!("ucx-srd: device violation: {violation}");
+            complain!("device violation: {violation}");
         }
         ensure!(violations.is_empty() || !status.success(), "the command broke the rules of the device");
         Ok(end_like(status))

@@ -59,7 +59,7 @@ impl Supervisor {
 
 /// Says why a command did not start, and gives the exit code that a shell would.
 pub fn not_started(command: &Command, error: &io::Error) -> ExitCode {
-    eprintln!("ucx-srd: cannot start {}: {error}", command.get_program().display());
+    complain!("cannot start {}: {error}", command.get_program().display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 

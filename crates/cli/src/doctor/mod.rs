@@ -69,9 +69,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let report = examine(&options.ucx)?;
     if options.json {
-        println!("{}", serde_json::to_string_pretty(&report)?);
+        say!("{}", serde_json::to_string_pretty(&report)?)?;
     } else {
-        println!("{report}\nsrd {}.", if report.works { "works" } else { "would not work" });
+        say!("{report}\nsrd {}.", if report.works { "works" } else { "would not work" })?;
     }
     Ok(if report.works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -57,7 +57,7 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
         None => fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count),
     };
     if defaults::apply(&mut command, srd, nics) == defaults::DomainLimit::Unsafe {
-        eprintln!("ucx-srd: {}; {}", defaults::unused_nics(nics), defaults::UNUSED_NICS_FIX);
+        complain!("{}; {}", defaults::unused_nics(nics), defaults::UNUSED_NICS_FIX);
     }
 
     // The tools of the UCX that `make` installed are found where the system has none.

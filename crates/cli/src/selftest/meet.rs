@@ -39,7 +39,7 @@ impl Meeting {
     pub fn listen(address: &str) -> Result<Self> {
         let listener =
             TcpListener::bind(&*resolve(address)?).with_context(|| format!("cannot listen on {address}"))?;
-        println!("Waiting on {} for `ucx-srd selftest --connect`\n", listener.local_addr()?);
+        say!("Waiting on {} for `ucx-srd selftest --connect`\n", listener.local_addr()?)?;
         Ok(Self::Listen { listener, met: false })
     }
 

@@ -52,7 +52,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         return Ok(code);
     }
     let report = doctor::examine(&options.ucx)?;
-    println!("{report}");
+    say!("{report}")?;
     if !report.has_usable_nic() {
         return Ok(ExitCode::FAILURE);
     }
@@ -70,13 +70,13 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         if stage == Stage::TimePlugin {
             let caveat =
                 if report.software_device { ", on the software device: not EFA figures" } else { "" };
-            println!("\n8-byte active messages{caveat}");
+            say!("\n8-byte active messages{caveat}")?;
         }
-        if !tally.show(stage, run_stage(options, stage, &mut meeting)?) {
+        if !tally.show(stage, run_stage(options, stage, &mut meeting)?)? {
             break;
         }
     }
-    println!("\n{} passed, {} failed, {} skipped", tally.passed, tally.failed, tally.skipped);
+    say!("\n{} passed, {} failed, {} skipped", tally.passed, tally.failed, tally.skipped)?;
     Ok(if tally.failed == 0 && tally.passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -125,7 +125,7 @@ struct Tally {
 
 impl Tally {
     /// Prints and counts a stage. Gives false if it could not even begin, as later ones would not either.
-    fn show(&mut self, stage: Stage, Finished { answer, log }: Finished<Answer>) -> bool {
+    fn show(&mut self, stage: Stage, Finished { answer, log }: Finished<Answer>) -> Result<bool> {
         let title = if stage.is_timing() {
             format!("  {:<13}", stage.title())
         } else {
@@ -138,7 +138,7 @@ impl Tally {
                     .map(|path| format!("{}, {} B inline", path.name, path.inline_size))
                     .collect();
                 sides.dedup();
-                println!("{title} {}", sides.join(" to "));
+                say!("{title} {}", sides.join(" to "))?;
                 for checks::Outcome { name, covered } in outcomes {
                     let (count, verdict, detail) = match covered {
                         Ok(Some(covered)) => (&mut self.passed, "ok", &**covered),
@@ -148,30 +148,30 @@ impl Tally {
                         Err(error) => (&mut self.failed, "FAILED", &**error),
                     };
                     *count += 1;
-                    println!("  {verdict:<8} {name:<24} {detail}");
+                    say!("  {verdict:<8} {name:<24} {detail}")?;
                 }
             }
             Ok(Answer::Timed(timing)) => {
                 let rate = timing.messages_per_second / 1e6;
-                println!("{title} {:8.2} us latency {rate:8.2} million a second", timing.latency_us);
+                say!("{title} {:8.2} us latency {rate:8.2} million a second", timing.latency_us)?;
             }
             Ok(Answer::Unavailable(reason)) => {
                 self.skipped += 1;
-                println!("{title} skipped, as {reason}");
+                say!("{title} skipped, as {reason}")?;
             }
             Err(error) if stage == Stage::TimeBuiltin => {
                 self.skipped += 1;
-                println!("{title} skipped, as it does not work here: {error}");
+                say!("{title} skipped, as it does not work here: {error}")?;
             }
             Err(error) => {
                 self.failed += 1;
-                println!("{title} FAILED: {error}");
+                say!("{title} FAILED: {error}")?;
             }
         }
         let went_well = failure(&answer).is_none();
         for line in log.iter().filter(|line| !went_well || !line.contains(" UCX  DIAG ")) {
-            println!("    | {line}");
+            say!("    | {line}")?;
         }
-        answer.err().is_none_or(|error| error.starts_with(agent::CRASHED) || error == OTHER_SIDE_STOPPED)
+        Ok(answer.err().is_none_or(|error| error.starts_with(agent::CRASHED) || error == OTHER_SIDE_STOPPED))
     }
 }
