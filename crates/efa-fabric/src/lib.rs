@@ -19,6 +19,7 @@
 
 mod config;
 mod counters;
+mod detained;
 mod device;
 mod directory;
 mod fabric;
@@ -32,6 +33,7 @@ use std::{io, path::PathBuf};
 
 pub use config::{Config, HostConfig, Limits, NicId, OnViolation, Stepping};
 pub use counters::Counters;
+pub use detained::{Collect, Detained, Detention, Station};
 pub use device::Device;
 pub use fabric::{CapturedEntry, Fabric, Packet, QueuePair};
 pub use fault::{Fault, FaultId, Operation};

@@ -226,3 +226,27 @@ extern "C" fn efa_sim_advance(nanoseconds: u64) -> usize {
         completed
     })
 }
+
+/// This and the next two are the calls of `efa_fabric::Detention`.
+///
+/// # Safety
+/// `collect` takes `argument` and a `Detained`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn efa_sim_detain(collect: efa_fabric::Collect, argument: *mut std::ffi::c_void) {
+    if let Some(process) = Process::current() {
+        // SAFETY: the caller's promise.
+        process.driver().nic.detain(|request| unsafe { collect(argument, (&raw const request).cast()) });
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn efa_sim_deliver(ticket: usize) -> bool {
+    Process::current().is_none_or(|process| process.driver().nic.deliver(ticket))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn efa_sim_complete(ticket: usize) {
+    if let Some(process) = Process::current() {
+        process.driver().nic.complete(ticket);
+    }
+}

@@ -1,5 +1,6 @@
 //! The NICs, as far as this process uses them.
 
+mod detained;
 mod entry;
 mod memory;
 mod queue;
@@ -19,7 +20,7 @@ use efa_fabric::{
 };
 pub use memory::{MARK, Memory};
 pub use queue::{QueueSetup, SendQueue};
-use request::Step;
+use request::{Request, Step};
 use slab::Slab;
 pub use trap::Trap;
 
@@ -75,6 +76,8 @@ pub struct Nic {
     pub queues: Slab<SendQueue>,
     watches: Vec<Watch>,
     pub completion_queues: Slab<CompletionQueue>,
+    /// Requests that the program moves on one by one, each with the key of its queue.
+    detained: Slab<(usize, Request)>,
     started: Instant,
     /// Device time: the sum of what `step` was given, or the wall clock if stepping is automatic.
     clock: Duration,
@@ -92,6 +95,7 @@ impl Nic {
             queues: Slab::new(),
             watches: Vec::new(),
             completion_queues: Slab::new(),
+            detained: Slab::new(),
             started: Instant::now(),
             clock: Duration::ZERO,
             next_retry: Duration::ZERO,

@@ -51,6 +51,8 @@ pub struct SendQueue {
     /// When the rate limit lets the next entry through.
     next_entry: u128,
     requests: Vec<Request>,
+    /// Requests that are detained elsewhere, and have not completed.
+    pub lent: usize,
 }
 
 impl SendQueue {
@@ -63,12 +65,19 @@ impl SendQueue {
             last_doorbell: 0,
             next_entry: 0,
             requests: Vec::new(),
+            lent: 0,
         }
     }
 
     pub fn reset(&mut self) {
         (self.position, self.last_doorbell) = (0, 0);
         self.requests.clear();
+    }
+
+    /// Hands over the requests that have been read.
+    pub fn lend(&mut self) -> impl Iterator<Item = Request> {
+        self.lent += self.requests.len();
+        self.requests.drain(..)
     }
 
     pub fn has_requests(&self) -> bool {
@@ -132,7 +141,7 @@ impl SendQueue {
         }
         self.last_doorbell = doorbell as u16;
         let unread = usize::from(self.last_doorbell.wrapping_sub(self.position as u16));
-        let posted = unread + self.requests.len();
+        let posted = unread + self.requests.len() + self.lent;
         if posted > depth {
             shared.violation(
                 end.nic,

@@ -49,15 +49,17 @@ enum Stage {
 }
 
 pub struct Request {
-    entry: Entry,
+    pub entry: Entry,
     /// Its position in the ring.
     number: usize,
-    peer: NicId,
+    pub peer: NicId,
     handle_serial: u64,
     stage: Stage,
     retries: u8,
     /// A fault that lets the request take effect, and spoils the answer.
     spoiled: Option<Effect>,
+    /// Its completion is held back.
+    pub detained: bool,
 }
 
 impl Request {
@@ -71,7 +73,13 @@ impl Request {
             stage,
             retries: 0,
             spoiled: None,
+            detained: false,
         }
+    }
+
+    /// Whether only its completion is left.
+    pub fn is_answered(&self) -> bool {
+        matches!(self.stage, Stage::Inbound(_, 0))
     }
 }
 
@@ -145,7 +153,16 @@ impl Sender {
                 .map_err(|reason| (status::LOCAL_BAD_KEY, format!("{buffer:x?}: {reason}")))?;
         }
         let stage = Stage::Outbound(self.delay(step));
-        Ok(Request { entry: *entry, number, peer, handle_serial, stage, retries: 0, spoiled: None })
+        Ok(Request {
+            entry: *entry,
+            number,
+            peer,
+            handle_serial,
+            stage,
+            retries: 0,
+            spoiled: None,
+            detained: false,
+        })
     }
 
     /// Takes a request as far as it can go. `None` once it has completed, and otherwise whether it
@@ -170,6 +187,7 @@ impl Sender {
         };
         match request.stage {
             Stage::Outbound(0) if !step.tables.shared.config.reorder => self.advance(step, request),
+            Stage::Inbound(_, 0) if request.detained => Some(false),
             Stage::Inbound(status, 0) => {
                 self.complete(step, &request.entry, status);
                 None
