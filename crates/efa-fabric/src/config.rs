@@ -1,50 +1,14 @@
 //! The settings of a fabric, fixed when it is created.
 
-use std::{fmt, ops::RangeInclusive, time::Duration};
+use std::{ops::RangeInclusive, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
-use crate::{Error, Profile};
+use crate::{Error, NicId, Profile};
 
-/// One NIC of one host. Its device name is `efa_<index>`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct NicId {
-    /// The host's number.
-    pub host: usize,
-    /// The NIC's number within the host.
-    pub index: usize,
-}
-
-impl NicId {
-    const GID_PREFIX: [u8; 13] = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0x04, 0xef, 0xa0, 0xff, 0xfe];
-
-    /// NIC `index` of `host`.
-    pub const fn new(host: usize, index: usize) -> Self {
-        Self { host, index }
-    }
-
-    /// The NIC's address.
-    pub fn gid(self) -> [u8; 16] {
-        let mut gid = [0; 16];
-        gid[..13].copy_from_slice(&Self::GID_PREFIX);
-        gid[13..15].copy_from_slice(&(self.host as u16).to_be_bytes());
-        gid[15] = self.index as u8;
-        gid
-    }
-
-    /// The NIC that would have this address.
-    pub fn from_gid(gid: &[u8; 16]) -> Option<Self> {
-        let host = u16::from_be_bytes([gid[13], gid[14]]);
-        gid.starts_with(&Self::GID_PREFIX).then(|| Self::new(host.into(), gid[15].into()))
-    }
-}
-
-impl fmt::Display for NicId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "efa_{} of host {}", self.index, self.host)
-    }
-}
+/// Most memory regions on a fabric. The low bits of a key are the region's slot.
+pub const REGIONS: usize = 1 << 18;
 
 /// A machine on the fabric. Its processes see only its NICs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,7 +41,7 @@ impl Default for Limits {
         Self {
             queue_pairs: 256,
             address_handles: 1024,
-            regions: crate::wire::REGIONS as u64,
+            regions: REGIONS as u64,
             pinned_bytes: u64::MAX,
             pinned_pages: u64::MAX,
         }
@@ -204,7 +168,7 @@ impl Config {
         }
         within("limit on queue pairs", self.limits.queue_pairs, 1..=32768)?;
         within("limit on address handles", self.limits.address_handles, 0..=65535)?;
-        within("limit on memory regions", self.limits.regions, 0..=crate::wire::REGIONS as u64)?;
+        within("limit on memory regions", self.limits.regions, 0..=REGIONS as u64)?;
         within("WQE rate", self.wqe_rate.unwrap_or(1), 1..=1_000_000_000)?;
         within("number of NUMA nodes", self.numa_nodes as u64, 1..=8)?;
         if !self.page_size.is_power_of_two() {

@@ -10,24 +10,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Config, Counters, Error, FABRIC_VARIABLE, Fault, FaultId, HOST_VARIABLE, Limits, NicId,
+    Config, Counters, Error, FABRIC_VARIABLE, Fault, FaultId, HOST_VARIABLE, Limits, NicId, QueuePair,
     directory::Directory,
     topology,
     wire::{End, Log, Peers, Route, Shared, Tables},
 };
-
-/// A live queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueuePair {
-    /// Its NIC.
-    pub nic: NicId,
-    /// Its number.
-    pub number: u16,
-    /// The key that senders must present.
-    pub qkey: u32,
-    /// The process that owns it.
-    pub pid: u32,
-}
 
 /// A send queue entry as the device read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,9 +96,8 @@ impl Fabric {
         config.validate()?;
         let directory = Directory::create().map_err(files_error(&env::temp_dir()))?;
         let path = directory.path();
-        topology::write(path, config)
-            .and_then(|()| Shared::create(path, config))
-            .map_err(files_error(path))?;
+        let shared = topology::write(path, config).and_then(|()| Shared::create(path, config));
+        Tables::lock(&shared.map_err(files_error(path))?, None).state.limits = config.limits;
         Ok(directory)
     }
 
@@ -142,7 +128,7 @@ impl Fabric {
 
     /// The tables, less what dead processes held.
     fn tables(&self) -> Tables<'_> {
-        let mut tables = self.shared.lock(None);
+        let mut tables = Tables::lock(&self.shared, None);
         tables.reap();
         tables
     }

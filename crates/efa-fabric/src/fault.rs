@@ -3,7 +3,7 @@
 use efa_io::{cq::status, sq};
 use zerocopy::FromBytes;
 
-use crate::NicId;
+use crate::address::{End, NicId};
 
 const ANY: u32 = u32::MAX;
 const ALWAYS: u64 = 1 << 32;
@@ -49,15 +49,6 @@ mod kind {
     pub const NOT_READY: u8 = 3;
     pub const PARTITION: u8 = 4;
     pub const REFUSE_HANDLES: u8 = 5;
-}
-
-/// One end of a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct End {
-    /// The NIC.
-    pub nic: NicId,
-    /// The queue pair's number.
-    pub qp: u16,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes)]

@@ -16,8 +16,10 @@ use std::{
     time::Duration,
 };
 
-use efa_fabric::{FABRIC_VARIABLE, HOST_VARIABLE, Stepping, THREAD_NAME, topology, wire::Shared};
-use rustix::thread::futex;
+use efa_fabric::{
+    FABRIC_VARIABLE, HOST_VARIABLE, Stepping, THREAD_NAME, topology,
+    wire::{Alarm, Shared, Tables},
+};
 
 use crate::{kernel::Driver, nic::Activity};
 
@@ -66,8 +68,7 @@ pub struct Process {
     pid: u32,
     alive: File,
     driver: Mutex<Driver>,
-    /// A futex on which the thread naps.
-    alarm: AtomicU32,
+    alarm: &'static Alarm,
     /// Steps that the application took, and how many of the last ones were idle.
     steps: AtomicU32,
     idle_steps: AtomicU32,
@@ -91,13 +92,13 @@ impl Process {
             return Ok(process);
         }
         let shared: &Shared = Box::leak(Box::new(Shared::open(&placement.directory)?));
-        let (me, alive) = shared.lock(None).join()?;
+        let (me, alive) = Tables::lock(shared, None).join()?;
         let process: &Self = Box::leak(Box::new(Self {
             shared,
             pid: std::process::id(),
             alive,
             driver: Mutex::new(Driver::new(shared, me)?),
-            alarm: AtomicU32::new(0),
+            alarm: shared.alarm(me),
             steps: AtomicU32::new(0),
             idle_steps: AtomicU32::new(0),
             traffic: AtomicBool::new(false),
@@ -129,13 +130,6 @@ impl Process {
         self.driver.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Ends the thread's nap. Safe in a signal handler.
-    pub fn wake(&self) {
-        if self.alarm.swap(1, Release) == 0 && self.is_automatic() {
-            let _ = futex::wake(&self.alarm, futex::Flags::PRIVATE, 1);
-        }
-    }
-
     /// A step from the application's polling loop. Returns whether another step would do more.
     pub fn assist(&self) -> bool {
         self.steps.store(self.steps.load(Relaxed).wrapping_add(1), Relaxed);
@@ -158,7 +152,6 @@ impl Process {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(5_000));
         let (mut nap, mut quiet_naps, mut steps) = (NAPS[0], 0, 0);
         loop {
-            self.alarm.store(0, SeqCst);
             let (activity, has_queues) = self.look(quiet_naps == QUIET_NAPS);
             let earlier_steps = std::mem::replace(&mut steps, self.steps.load(Relaxed));
             let needed = steps.wrapping_sub(earlier_steps) < SPINNING;
@@ -169,8 +162,7 @@ impl Process {
             quiet_naps = if traffic { 0 } else { quiet_naps.saturating_add(1) };
             let longest = NAPS[if quiet_naps < QUIET_NAPS { 1 } else { 2 }];
             nap = if activity.worked() && needed { NAPS[0] } else { longest.min(nap * 3 / 2) };
-            let timeout = futex::Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
-            let _ = futex::wait(&self.alarm, futex::Flags::PRIVATE, 0, has_queues.then_some(&timeout));
+            self.alarm.nap(has_queues.then_some(nap));
         }
     }
 

@@ -5,6 +5,7 @@
 //! need not run for its NIC to answer. All of it happens under one lock, which survives the death
 //! of its holder.
 
+mod alarm;
 mod completion;
 mod delivery;
 mod peers;
@@ -14,15 +15,14 @@ mod shared;
 mod slots;
 mod tables;
 
+pub use alarm::Alarm;
 pub use completion::Completion;
 pub use delivery::{DATAGRAM_PREFIX, Route};
-pub use peers::{Peers, Place};
-pub use records::{
-    Cq, CqSlot, Domain, Handle, Owner, Qp, REGIONS, Region, RingFile, access, backing, qp_state,
-};
+pub use peers::Peers;
+pub use records::{Cq, CqSlot, Domain, Handle, Qp, Region, RingFile, access, backing, qp_state};
 pub use rings::{Rings, control};
 pub use shared::{Log, Shared};
-pub use slots::Slots;
-pub use tables::Tables;
+pub use slots::{Owner, Slots};
+pub use tables::{Place, Tables};
 
-pub use crate::fault::{Effect, End};
+pub use crate::{address::End, fault::Effect};

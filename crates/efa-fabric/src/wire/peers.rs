@@ -15,7 +15,7 @@ use efa_io::cq::status;
 use rustc_hash::FxHashMap;
 use rustix::io::{Errno, pread, pwrite};
 
-use super::{Owner, RingFile, Rings, Tables, backing};
+use super::{Owner, Place, RingFile, Rings, Tables};
 use crate::NicId;
 
 /// The table row of an object that has rings.
@@ -23,25 +23,6 @@ use crate::NicId;
 pub(super) enum Row {
     Qp(NicId, usize),
     Cq(NicId, usize),
-}
-
-/// The start of a range of registered memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub owner: Owner,
-    pub backing: i32,
-    pub position: u64,
-}
-
-impl Place {
-    pub fn after(self, bytes: usize) -> Self {
-        Self { position: self.position + bytes as u64, ..self }
-    }
-
-    /// The address, if this is ordinary memory of the calling process.
-    pub fn local(&self, tables: &Tables<'_>) -> Option<*mut u8> {
-        (self.owner == tables.me && self.backing == backing::HOST).then_some(self.position as *mut u8)
-    }
 }
 
 /// What one process has opened of the others. An `Err` is the status for a peer that has died.

@@ -2,16 +2,11 @@
 
 use zerocopy::FromBytes;
 
-use super::slots::{Marks, Row};
-use crate::{Counters, Fault, Limits};
+use super::slots::{Marks, Owner, Row};
+use crate::{Counters, Fault, Limits, config::REGIONS};
 
-/// Most memory regions on a fabric. The low bits of a key are the region's slot.
-pub const REGIONS: usize = 1 << 18;
 pub const PROCESSES: usize = 4096;
 pub const FAULTS: usize = 64;
-
-/// A process's slot plus one. Zero marks a free row.
-pub type Owner = u32;
 
 /// Access rights of a region, as in verbs.
 pub mod access {

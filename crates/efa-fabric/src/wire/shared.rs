@@ -14,10 +14,10 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    Cq, Domain, Handle, Owner, Qp, REGIONS, Region, Rings, Tables,
+    Alarm, Cq, Domain, Handle, Owner, Qp, Region, Rings,
     records::{Nic, PROCESSES, Process, State},
 };
-use crate::{Config, NicId, OnViolation, Profile};
+use crate::{Config, NicId, OnViolation, Profile, config::REGIONS};
 
 const CONFIG_FILE: &str = "config.json";
 const TABLES_FILE: &str = "tables";
@@ -33,6 +33,7 @@ pub enum Log {
 struct Header {
     mutex: libc::pthread_mutex_t,
     processes: AtomicU32,
+    alarms: [Alarm; PROCESSES],
 }
 
 /// Rows of each table that one NIC has.
@@ -72,7 +73,7 @@ fn lock_byte(file: &File, command: i32, byte: u64) -> io::Result<libc::flock> {
 }
 
 impl Shared {
-    pub(crate) fn create(directory: &Path, config: &Config) -> io::Result<()> {
+    pub(crate) fn create(directory: &Path, config: &Config) -> io::Result<Self> {
         fs::write(directory.join(CONFIG_FILE), serde_json::to_vec_pretty(config)?)?;
         File::create(directory.join(TABLES_FILE))?;
         let shared = Self::open(directory)?;
@@ -84,8 +85,7 @@ impl Shared {
             libc::pthread_mutexattr_setrobust(attributes.as_mut_ptr(), libc::PTHREAD_MUTEX_ROBUST);
             libc::pthread_mutex_init(shared.mutex(), attributes.as_ptr());
         }
-        shared.lock(None).state.limits = config.limits;
-        Ok(())
+        Ok(shared)
     }
 
     pub fn open(directory: &Path) -> io::Result<Self> {
@@ -134,6 +134,12 @@ impl Shared {
         self.mapping.word(std::mem::offset_of!(Header, processes))
     }
 
+    pub fn alarm(&self, owner: Owner) -> &Alarm {
+        // SAFETY: the mapping starts with a `Header`, and an alarm is an atomic word.
+        let alarms = unsafe { &(*self.mapping.base().cast::<Header>()).alarms };
+        &alarms[owner as usize - 1]
+    }
+
     /// Whether more than one process has joined.
     pub fn is_crowded(&self) -> bool {
         self.process_count().load(Relaxed) > 1
@@ -142,39 +148,22 @@ impl Shared {
     /// # Safety
     /// The caller holds the lock, takes each table once, and names the row type of `layout`.
     #[expect(clippy::mut_from_ref, reason = "the lock makes the reference exclusive")]
-    unsafe fn table<T: zerocopy::FromBytes>(&self, index: usize) -> &mut [T] {
+    pub(super) unsafe fn table<T: zerocopy::FromBytes>(&self, index: usize) -> &mut [T] {
         let (offset, rows) = self.layout[index];
         // SAFETY: the range is mapped and aligned, any bytes are a `T`, and the rest is the caller's duty.
         unsafe { slice::from_raw_parts_mut(self.mapping.base().add(offset).cast(), rows) }
     }
 
-    /// Takes the fabric's lock for `me`, and clears up after a process that died with it.
-    pub fn lock(&self, me: Option<Owner>) -> Tables<'_> {
+    /// Takes the lock. Returns whether its last holder died with it.
+    pub(super) fn lock(&self) -> bool {
         // SAFETY: `create` initialised the mutex.
         let outcome = unsafe { libc::pthread_mutex_lock(self.mutex()) };
         assert!(matches!(outcome, 0 | libc::EOWNERDEAD), "cannot lock the software fabric: error {outcome}");
-        // SAFETY: the lock is held until `Tables` is dropped, and the order is that of `layout`.
-        let mut tables = unsafe {
-            Tables {
-                shared: self,
-                me: me.unwrap_or(0),
-                state: &mut self.table(0)[0],
-                nics: self.table(1),
-                processes: self.table(2),
-                qps: self.table(3),
-                cqs: self.table(4),
-                domains: self.table(5),
-                handles: self.table(6),
-                regions: self.table(7),
-            }
-        };
         if outcome == libc::EOWNERDEAD {
-            tables.remove_process(tables.state.holder);
             // SAFETY: this thread holds the mutex.
             unsafe { libc::pthread_mutex_consistent(self.mutex()) };
         }
-        tables.state.holder = tables.me;
-        tables
+        outcome == libc::EOWNERDEAD
     }
 
     /// # Safety

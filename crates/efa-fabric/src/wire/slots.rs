@@ -4,7 +4,8 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
 use zerocopy::FromBytes;
 
-use super::Owner;
+/// A process's slot plus one. Zero marks a free row.
+pub type Owner = u32;
 
 pub trait Row: Copy + FromBytes {
     fn owner(&self) -> Owner;

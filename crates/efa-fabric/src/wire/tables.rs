@@ -5,10 +5,29 @@ use std::{fs::File, io, sync::atomic::Ordering::Relaxed};
 use efa_io::sq::Buffer;
 
 use super::{
-    Cq, Domain, Effect, End, Handle, Owner, Place, Qp, REGIONS, Region, Shared, Slots, access,
+    Cq, Domain, Effect, End, Handle, Owner, Qp, Region, Shared, Slots, access, backing,
     records::{FAULTS, Nic, Process, State},
 };
-use crate::{Counters, Error, Fault, FaultId, NicId, Operation, QueuePair};
+use crate::{Counters, Error, Fault, FaultId, NicId, Operation, QueuePair, config::REGIONS};
+
+/// The start of a range of registered memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub owner: Owner,
+    pub backing: i32,
+    pub position: u64,
+}
+
+impl Place {
+    pub fn after(self, bytes: usize) -> Self {
+        Self { position: self.position + bytes as u64, ..self }
+    }
+
+    /// The address, if this is ordinary memory of the calling process.
+    pub fn local(&self, tables: &Tables<'_>) -> Option<*mut u8> {
+        (self.owner == tables.me && self.backing == backing::HOST).then_some(self.position as *mut u8)
+    }
+}
 
 pub struct Tables<'a> {
     pub shared: &'a Shared,
@@ -27,7 +46,7 @@ pub struct Tables<'a> {
 impl Drop for Tables<'_> {
     fn drop(&mut self) {
         self.state.holder = 0;
-        // SAFETY: `Shared::lock` made this value on this thread, and it is not used again.
+        // SAFETY: `lock` made this value on this thread, and it is not used again.
         unsafe { self.shared.unlock() };
     }
 }
@@ -41,7 +60,32 @@ macro_rules! per_nic_tables {
     )*};
 }
 
-impl Tables<'_> {
+impl<'a> Tables<'a> {
+    /// Takes the fabric's lock for `me`, and clears up after a process that died with it.
+    pub fn lock(shared: &'a Shared, me: Option<Owner>) -> Self {
+        let abandoned = shared.lock();
+        // SAFETY: the lock is held until this value is dropped, and the order is that of the layout.
+        let mut tables = unsafe {
+            Self {
+                shared,
+                me: me.unwrap_or(0),
+                state: &mut shared.table(0)[0],
+                nics: shared.table(1),
+                processes: shared.table(2),
+                qps: shared.table(3),
+                cqs: shared.table(4),
+                domains: shared.table(5),
+                handles: shared.table(6),
+                regions: shared.table(7),
+            }
+        };
+        if abandoned {
+            tables.remove_process(tables.state.holder);
+        }
+        tables.state.holder = tables.me;
+        tables
+    }
+
     per_nic_tables!(qps: Qp, cqs: Cq, domains: Domain, handles: Handle);
 
     pub fn counters(&mut self, nic: NicId) -> &mut Counters {

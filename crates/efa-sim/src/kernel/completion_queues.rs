@@ -12,7 +12,11 @@ use std::{
 use efa_fabric::wire::{Cq, Rings, control};
 use rustix::io::Errno;
 
-use super::{Call, Message, abi, claim, page_and_offset, query::MAX_CQ_DEPTH};
+use super::{
+    abi,
+    call::{Call, Message, claim, page_and_offset},
+    query::MAX_CQ_DEPTH,
+};
 use crate::nic::{CompletionQueue, Trap};
 
 const WITH_SGID: u8 = 1 << 1;
@@ -65,8 +69,9 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
 
     let mut tables = call.nic.tables();
     let (file, rings) = call.nic.memory.allocate(ring_bytes as usize, tables.next_serial())?;
-    let trap =
-        (has_doorbell && tables.shared.config.trap_doorbells).then(|| Trap::set(&rings, None)).transpose()?;
+    let trap = (has_doorbell && tables.shared.config.trap_doorbells)
+        .then(|| Trap::set(&rings, None, call.nic.alarm()))
+        .transpose()?;
     let record = Cq {
         owner: tables.me,
         rings: file,

@@ -6,7 +6,10 @@ use efa_fabric::{
 };
 use rustix::io::Errno;
 
-use super::{Call, Message, abi, claim};
+use super::{
+    abi,
+    call::{Call, Message, claim},
+};
 
 pub fn allocate(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
     let (nic, mut tables) = (call.context.nic, call.nic.tables());

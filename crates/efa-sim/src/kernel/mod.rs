@@ -1,7 +1,9 @@
 //! The kernel driver: the commands that libibverbs writes to a command descriptor.
 
 mod abi;
+mod call;
 mod completion_queues;
+mod context;
 mod domains;
 mod pinning;
 mod query;
@@ -14,31 +16,20 @@ use std::{
     slice,
 };
 
-use abi::{ExtendedHeader, Header, parse};
+use abi::{ExtendedHeader, Header};
+use call::{Call, Message};
+use context::Context;
 use efa_fabric::{
     NicId,
     wire::{Owner, Shared},
 };
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::FromBytes;
 
 use crate::nic::Nic;
 
 const EXTENDED: u32 = 1 << 31;
-
-/// One open device, and what has been created through it. Handles are slots of the shared tables,
-/// or keys of `Nic::queues` and `Nic::completion_queues`.
-#[derive(Default)]
-struct Context {
-    nic: NicId,
-    domains: Vec<u32>,
-    /// A slot once for each reference, with its domain.
-    address_handles: Vec<(u32, u32)>,
-    regions: FxHashMap<u32, regions::Registration>,
-    completion_queues: Vec<u32>,
-    queue_pairs: FxHashMap<u32, queue_pairs::QueuePair>,
-}
 
 /// The driver, as far as this process uses it.
 pub struct Driver {
@@ -46,43 +37,6 @@ pub struct Driver {
     contexts: FxHashMap<RawFd, Context>,
     dmabufs: pinning::Dmabufs,
     dice: fastrand::Rng,
-}
-
-/// A command in progress.
-struct Call<'a> {
-    context: &'a mut Context,
-    nic: &'a mut Nic,
-    dmabufs: &'a mut pinning::Dmabufs,
-    dice: &'a mut fastrand::Rng,
-}
-
-/// The bytes of a command: the part that every driver has, and EFA's own.
-struct Message<'a> {
-    core: &'a [u8],
-    efa: &'a [u8],
-    core_reply: &'a mut [u8],
-    efa_reply: &'a mut [u8],
-}
-
-impl Message<'_> {
-    fn core<T: FromBytes + IntoBytes>(&self) -> T {
-        parse(self.core)
-    }
-
-    fn reply(
-        &mut self,
-        core: impl IntoBytes + Immutable,
-        efa: impl IntoBytes + Immutable,
-    ) -> Result<(), Errno> {
-        for (reply, bytes) in
-            [(&mut *self.core_reply, core.as_bytes()), (&mut *self.efa_reply, efa.as_bytes())]
-        {
-            let length = bytes.len().min(reply.len());
-            reply[..length].copy_from_slice(&bytes[..length]);
-            reply[length..].fill(0);
-        }
-        Ok(())
-    }
 }
 
 type Handler = fn(&mut Call<'_>, &mut Message<'_>) -> Result<(), Errno>;
@@ -220,33 +174,4 @@ impl Driver {
             }
         }
     }
-}
-
-impl Call<'_> {
-    fn profile(&self) -> &'static efa_fabric::Profile {
-        self.nic.shared.profile(self.context.nic)
-    }
-
-    fn check_domain(&self, domain: u32) -> Result<(), Errno> {
-        if self.context.domains.contains(&domain) { Ok(()) } else { Err(Errno::INVAL) }
-    }
-}
-
-/// Takes something that is limited, if need be from what dead processes held.
-fn claim<T>(
-    tables: &mut efa_fabric::wire::Tables<'_>,
-    take: impl Fn(&mut efa_fabric::wire::Tables<'_>) -> Option<T>,
-) -> Result<T, Errno> {
-    take(tables)
-        .or_else(|| {
-            tables.reap();
-            take(tables)
-        })
-        .ok_or(Errno::NOMEM)
-}
-
-/// An offset in the memfd as libefa wants it: the key of a page, and the offset in that page.
-fn page_and_offset(offset: u64) -> (u64, u32) {
-    let within = offset % rustix::param::page_size() as u64;
-    (offset - within, within as u32)
 }

@@ -9,7 +9,10 @@ use rustix::{
 };
 use zerocopy::FromZeros;
 
-use super::{Call, Message, abi};
+use super::{
+    abi,
+    call::{Call, Message},
+};
 
 pub const MAX_SQ_DEPTH: u32 = 4096;
 pub const MAX_SQ_BYTES: u32 = MAX_SQ_DEPTH * sq::NARROW_SIZE as u32;

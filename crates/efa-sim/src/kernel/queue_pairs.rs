@@ -6,13 +6,12 @@ use rustix::io::Errno;
 use zerocopy::FromZeros;
 
 use super::{
-    Call, Message, abi, page_and_offset,
+    abi,
+    call::{Call, Message, page_and_offset},
+    context::QueuePair,
     query::{MAX_RQ_DEPTH, MAX_SQ_BYTES},
 };
-use crate::{
-    nic::{Memory, QueueSetup, SendQueue, Trap},
-    process::Process,
-};
+use crate::nic::{Memory, QueueSetup, SendQueue, Trap};
 
 const KIND_DATAGRAM: u8 = 4;
 const KIND_DRIVER: u8 = 0xff;
@@ -32,13 +31,6 @@ mod attribute {
     pub const QKEY: u32 = 1 << 6;
     pub const RNR_RETRY: u32 = 1 << 11;
     pub const SQ_PSN: u32 = 1 << 16;
-}
-
-/// What only the driver knows of a queue pair.
-pub struct QueuePair {
-    /// The handles of the send and the receive completion queue.
-    pub completion_queues: [u32; 2],
-    capacities: abi::Capacities,
 }
 
 /// Returns the size of a send entry, which no field states.
@@ -96,7 +88,9 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
     let (file, rings) =
         call.nic.memory.allocate(rq_bytes + SQ_OFFSET + efa.sq_bytes as usize, tables.next_serial())?;
     let trapped = tables.shared.config.trap_doorbells;
-    let trap = trapped.then(|| Trap::set(&rings, Some(call.nic.memory.doorbell(key)))).transpose()?;
+    let trap = trapped
+        .then(|| Trap::set(&rings, Some(call.nic.memory.doorbell(key)), call.nic.alarm()))
+        .transpose()?;
     let record = Qp {
         owner: tables.me,
         rings: file,
@@ -129,7 +123,7 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
     call.nic.queues.insert(SendQueue::new(setup, rings, trap, seed));
     call.nic.rewind(key);
     call.context.queue_pairs.insert(key as u32, qp);
-    Process::current().inspect(|process| process.wake());
+    call.nic.alarm().ring();
     let efa = abi::EfaQp {
         rq_doorbell_key: file.offset,
         rq_doorbell_offset: control::RQ_DOORBELL as u32,

@@ -6,20 +6,15 @@ use efa_fabric::wire::{Region, access};
 use rustix::io::Errno;
 
 use super::{
-    Call, Message,
     abi::{self, IoctlAttribute},
-    claim,
+    call::{Call, Message, claim},
+    context::Registration,
     pinning::{Pinned, mark_defined},
     query::MAX_REGION_BYTES,
 };
 
 /// Access flags that a driver may ignore, such as relaxed ordering.
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
-
-pub struct Registration {
-    pub domain: u32,
-    _pinned: Pinned,
-}
 
 fn check(call: &Call<'_>, request: &abi::RegMr, page_size: u64) -> Result<(), Errno> {
     call.check_domain(request.domain)?;

@@ -4,7 +4,7 @@ use std::{sync::atomic::Ordering::Acquire, time::Duration};
 
 use efa_fabric::{Detained, Station};
 
-use super::{Activity, Nic, Watch, request::Step};
+use super::{Activity, Nic, Watch, step::Step};
 
 /// A step that may do any amount of work. It borrows only some of the fields.
 macro_rules! unlimited_step {

@@ -5,6 +5,8 @@ mod entry;
 mod memory;
 mod queue;
 mod request;
+mod setup;
+mod step;
 mod trap;
 
 use std::{
@@ -16,12 +18,15 @@ use std::{
 
 use efa_fabric::{
     NicId, Stepping,
-    wire::{Cq, Owner, Peers, Rings, Shared, Tables},
+    wire::{Alarm, Cq, Owner, Peers, Rings, Shared, Tables},
 };
 pub use memory::{MARK, Memory};
-pub use queue::{QueueSetup, SendQueue};
-use request::{Request, Step};
+pub use queue::SendQueue;
+use request::Request;
+pub use setup::QueueSetup;
 use slab::Slab;
+pub use step::Activity;
+use step::Step;
 pub use trap::Trap;
 
 /// Bytes of RDMA in one automatic step, after which other processes get the fabric's lock.
@@ -30,23 +35,6 @@ const STEP_BYTES: usize = 512 << 10;
 const SETTLE_STEPS: usize = 256;
 /// Time between two looks at requests that wait for something.
 const RETRY_INTERVAL: Duration = Duration::from_micros(50);
-
-/// What a step did and what it left.
-#[derive(Clone, Copy, Default)]
-pub struct Activity {
-    pub fetched: usize,
-    pub completed: usize,
-    /// Requests are on their way, and further steps will bring them to an end.
-    pub moving: bool,
-    /// Requests wait for a receive, a timeout, the rate limit or the end of a fault.
-    pub waiting: bool,
-}
-
-impl Activity {
-    pub fn worked(&self) -> bool {
-        self.fetched + self.completed > 0 || self.moving
-    }
-}
 
 /// A completion queue of this process.
 pub struct CompletionQueue {
@@ -104,7 +92,11 @@ impl Nic {
     }
 
     pub fn tables(&self) -> Tables<'static> {
-        self.shared.lock(Some(self.me))
+        Tables::lock(self.shared, Some(self.me))
+    }
+
+    pub fn alarm(&self) -> &'static Alarm {
+        self.shared.alarm(self.me)
     }
 
     fn is_automatic(&self) -> bool {

@@ -8,36 +8,21 @@ use std::{
 
 use efa_fabric::{
     CapturedEntry, Operation,
-    wire::{CqSlot, End, Log, RingFile, Rings, control, qp_state},
+    wire::{Log, Rings, control, qp_state},
 };
 use efa_io::{cq::status, sq};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{
-    Trap,
+    QueueSetup, Trap,
     entry::Entry,
-    request::{Request, Sender, Step},
+    request::{Request, Sender},
+    step::Step,
 };
 
 /// Picoseconds, in which the rate limit is exact enough.
 fn picoseconds(time: Duration) -> u128 {
     time.as_nanos() * 1000
-}
-
-/// What is fixed when a queue pair is created.
-#[derive(Clone, Copy)]
-pub struct QueueSetup {
-    pub end: End,
-    pub domain: u32,
-    pub send_cq: CqSlot,
-    pub file: RingFile,
-    /// Where the send ring starts in `file`.
-    pub ring_offset: usize,
-    pub depth: usize,
-    pub entry_size: usize,
-    pub datagram: bool,
-    pub unsolicited: bool,
-    pub long_ids: bool,
 }
 
 pub struct SendQueue {

@@ -1,10 +1,10 @@
 //! The life of a request, from its entry to its completion.
 
-use std::{slice, time::Duration};
+use std::time::Duration;
 
 use efa_fabric::{
     FaultId, NicId, Operation,
-    wire::{Completion, Effect, End, Peers, Place, Route, Tables, access, qp_state},
+    wire::{Completion, Effect, End, Place, Route, access, qp_state},
 };
 use efa_io::{
     cq::{self, status},
@@ -13,25 +13,13 @@ use efa_io::{
 use rustc_hash::FxHashSet;
 
 use super::{
-    Activity, QueueSetup,
+    QueueSetup,
     entry::{Breach, Entry},
+    step::Step,
 };
 
 /// The RNR retry count that means forever.
 const RETRY_FOREVER: u8 = 7;
-
-/// What one step works with.
-pub struct Step<'a> {
-    pub tables: Tables<'static>,
-    pub peers: &'a mut Peers,
-    /// Holds a send, or a piece of an RDMA whose local end the CPU may not touch.
-    pub staging: &'a mut [u8],
-    pub now: Duration,
-    /// The interval between RNR retries has passed.
-    pub retry: bool,
-    pub bytes_left: usize,
-    pub activity: Activity,
-}
 
 #[derive(Clone, Copy)]
 enum Stage {
@@ -345,29 +333,5 @@ impl Sender {
         step.tables.counters(end.nic).errors += u64::from(status != status::OK);
         step.peers.complete(&mut step.tables, end, send_cq, Completion { entry, tail: [0; 16] });
         step.activity.completed += 1;
-    }
-}
-
-impl Step<'_> {
-    /// Copies to the local place if `read` is set, and otherwise from it.
-    fn copy(&mut self, local: Place, remote: Place, length: usize, read: bool) -> Result<(), u8> {
-        if let Some(address) = local.local(&self.tables) {
-            // SAFETY: the range is registered with the rights needed, and lent to the device until
-            // the request completes.
-            return unsafe {
-                if read {
-                    self.peers.read(&mut self.tables, remote, slice::from_raw_parts_mut(address, length))
-                } else {
-                    self.peers.write(&mut self.tables, remote, slice::from_raw_parts(address, length))
-                }
-            };
-        }
-        let (from, to) = if read { (remote, local) } else { (local, remote) };
-        let size = self.staging.len();
-        (0..length.max(1)).step_by(size).try_for_each(|offset| {
-            let piece = &mut self.staging[..size.min(length - offset)];
-            self.peers.read(&mut self.tables, from.after(offset), piece)?;
-            self.peers.write(&mut self.tables, to.after(offset), piece)
-        })
     }
 }

@@ -13,11 +13,9 @@ use std::{
     },
 };
 
-use efa_fabric::wire::{Rings, control};
+use efa_fabric::wire::{Alarm, Rings, control};
 use efa_io::cq::DOORBELL_ARM;
 use rustix::io::Errno;
-
-use crate::process::Process;
 
 const TRAPS: usize = 1024;
 /// An offset that the memfd never reaches.
@@ -28,10 +26,15 @@ struct Target {
     control: AtomicPtr<AtomicU32>,
     /// The real word of a send doorbell; null for a completion queue's.
     send_doorbell: AtomicPtr<AtomicU32>,
+    alarm: AtomicPtr<Alarm>,
 }
 
 static TARGETS: [Target; TRAPS] = [const {
-    Target { control: AtomicPtr::new(ptr::null_mut()), send_doorbell: AtomicPtr::new(ptr::null_mut()) }
+    Target {
+        control: AtomicPtr::new(ptr::null_mut()),
+        send_doorbell: AtomicPtr::new(ptr::null_mut()),
+        alarm: AtomicPtr::new(ptr::null_mut()),
+    }
 }; TRAPS];
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
@@ -40,13 +43,18 @@ pub struct Trap(usize);
 
 impl Trap {
     /// The owner drops the trap no later than `rings`. The caller holds the driver's lock.
-    pub fn set(rings: &Rings, send_doorbell: Option<&AtomicU32>) -> Result<Self, Errno> {
+    pub fn set(
+        rings: &Rings,
+        send_doorbell: Option<&AtomicU32>,
+        alarm: &'static Alarm,
+    ) -> Result<Self, Errno> {
         PREVIOUS.get_or_init(install);
         let index =
             TARGETS.iter().position(|target| target.control.load(Relaxed).is_null()).ok_or(Errno::NOMEM)?;
         TARGETS[index]
             .send_doorbell
             .store(send_doorbell.map_or(ptr::null(), ptr::from_ref).cast_mut(), Relaxed);
+        TARGETS[index].alarm.store(ptr::from_ref(alarm).cast_mut(), Relaxed);
         TARGETS[index].control.store(rings.word(0).as_ptr().cast(), Release);
         Ok(Self(index))
     }
@@ -75,7 +83,7 @@ fn install() -> libc::sigaction {
 }
 
 unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes valid arguments, and a set target points into a live control page.
+    // SAFETY: the kernel passes valid arguments, and a set target points to a live control page and alarm.
     unsafe {
         let target = &TARGETS[(*info).si_addr() as usize / 4 % TRAPS];
         let page = target.control.load(Acquire);
@@ -103,9 +111,7 @@ unsafe extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: 
             }
             word(control::LAST_ARM).store(value, SeqCst);
         }
-    }
-    if let Some(process) = Process::current() {
-        process.wake();
+        (*target.alarm.load(Relaxed)).ring();
     }
 }
 
