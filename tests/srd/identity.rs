@@ -115,11 +115,13 @@ fn a_restarted_process_is_a_new_peer_in_both_directions() {
 
 #[test]
 fn packets_count_while_the_device_does_not_recognise_their_sender() {
-    Setup::new().fabric(|config| config.lagging_handles = true).on_both_paths(|| {
-        let (a, b) = (Node::new(0), Node::new(1));
-        let sender = a.connected(&b, 0);
-        sender.send(500);
-        b.catch_up(&sender);
-        assert_eq!(b.counter("dropped"), 0);
-    });
+    Setup::new()
+        .choose(efa_fabric::Choices { unknown_sender_one_in: 3, ..efa_fabric::Choices::KIND })
+        .on_both_paths(|| {
+            let (a, b) = (Node::new(0), Node::new(1));
+            let sender = a.connected(&b, 0);
+            sender.send(500);
+            b.catch_up(&sender);
+            assert_eq!(b.counter("dropped"), 0);
+        });
 }

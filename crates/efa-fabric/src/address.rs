@@ -53,7 +53,7 @@ pub struct End {
 }
 
 /// A live queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueuePair {
     /// Its NIC.
     pub nic: NicId,
@@ -63,4 +63,10 @@ pub struct QueuePair {
     pub qkey: u32,
     /// The process that owns it.
     pub pid: u32,
+    /// The service level that it was created with.
+    pub service_level: u8,
+    /// The interrupt vector of its receive completion queue, if that has a channel.
+    pub vector: Option<u32>,
+    /// It is in the error state, or in SQE.
+    pub stopped: bool,
 }

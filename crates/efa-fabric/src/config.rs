@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, time::Duration};
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
-use crate::{Error, NicId, Profile};
+use crate::{Choices, Error, NicId, Profile};
 
 /// Most memory regions on a fabric. The low bits of a key are the region's slot.
 pub const REGIONS: usize = 1 << 18;
@@ -53,7 +53,8 @@ impl Default for Limits {
 pub enum Stepping {
     /// A thread in each process, and each call of UCX's progress.
     Automatic,
-    /// Only [`Device::step`](crate::Device::step), in the process that posted.
+    /// Only [`Device::step`](crate::Device::step), in the process that posted, and a wait that
+    /// keeps calling `sched_yield` without one.
     Manual,
 }
 
@@ -73,7 +74,7 @@ pub struct Config {
     pub hosts: Vec<HostConfig>,
     /// Limits of each NIC.
     pub limits: Limits,
-    /// Seeds reordering and the chance of faults.
+    /// Seeds reordering, the chance of faults and the NICs' choices.
     pub seed: u64,
     /// Deliver and complete requests in a random order.
     pub reorder: bool,
@@ -87,8 +88,6 @@ pub struct Config {
     pub timeout: Duration,
     /// Give a new queue pair the lowest free number. Otherwise numbers come round late.
     pub reuse_qp_numbers: bool,
-    /// Report an unknown sender for every third packet, as a NIC can while an address handle is new.
-    pub lagging_handles: bool,
     /// Catch every doorbell write with a signal, at a few microseconds each. This makes the
     /// doorbell count, the batch limit and arming exact. Otherwise doorbells are sampled.
     pub trap_doorbells: bool,
@@ -119,7 +118,6 @@ impl Config {
             wqe_rate: None,
             timeout: Duration::from_millis(100),
             reuse_qp_numbers: true,
-            lagging_handles: false,
             trap_doorbells: false,
             gpu_by_address: false,
             page_size: 4096,
@@ -138,6 +136,12 @@ impl Config {
     /// Turns reordering on.
     pub fn reorder(self, seed: u64) -> Self {
         Self { reorder: true, seed, ..self }
+    }
+
+    /// Gives every host's NICs these choices.
+    pub fn choose(mut self, choices: Choices) -> Self {
+        self.hosts.iter_mut().for_each(|host| host.profile.choices = choices);
+        self
     }
 
     /// Leaves stepping to the process.
@@ -159,12 +163,7 @@ impl Config {
             within("number of rings in a completion queue", profile.sub_cqs.into(), 1..=4)?;
             within("largest send", profile.max_message.into(), 256..=65535)?;
             within("least send queue depth", profile.min_sq_depth.into(), 0..=2048)?;
-            if ![100, 200, 400].contains(&profile.gbps) {
-                return Err(Error::Invalid(format!(
-                    "the link speed is {}; use 100, 200 or 400",
-                    profile.gbps
-                )));
-            }
+            within("link speed in Gb/s", profile.gbps.into(), 25..=3200)?;
         }
         within("limit on queue pairs", self.limits.queue_pairs, 1..=32768)?;
         within("limit on address handles", self.limits.address_handles, 0..=65535)?;

@@ -44,6 +44,12 @@ pub struct Counters {
     pub not_ready: u64,
     /// Requests that completed with an error status.
     pub errors: u64,
+    /// Sends with a wrong qkey that this NIC dropped and acknowledged.
+    pub dropped: u64,
+    /// Times that this NIC stopped a queue pair.
+    pub stops: u64,
+    /// Commands that created or destroyed an address handle.
+    pub handle_commands: u64,
     /// Events raised on completion channels.
     pub events: u64,
     /// Registrations by address.

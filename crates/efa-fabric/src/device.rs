@@ -25,7 +25,7 @@ impl Device {
         advance.map(|advance| Self { advance }).ok_or(Error::Absent)
     }
 
-    /// Executes what has been rung, and returns the number of requests that completed. When the
+    /// Executes what has been rung, and returns the number of requests that completed since the last step. When the
     /// fabric reorders, some are left for later steps. A step makes no system call and allocates
     /// nothing while traffic is steady and stays in this process, unless it raises an event.
     pub fn step(&self) -> usize {

@@ -13,7 +13,7 @@ use crate::{
     Config, Counters, Error, FABRIC_VARIABLE, Fault, FaultId, HOST_VARIABLE, Limits, NicId, QueuePair,
     directory::Directory,
     topology,
-    wire::{End, Log, Peers, Route, Shared, Tables},
+    wire::{End, Log, Peers, Route, Shared, Tables, qp_state},
 };
 
 /// A send queue entry as the device read it.
@@ -97,7 +97,9 @@ impl Fabric {
         let directory = Directory::create().map_err(files_error(&env::temp_dir()))?;
         let path = directory.path();
         let shared = topology::write(path, config).and_then(|()| Shared::create(path, config));
-        Tables::lock(&shared.map_err(files_error(path))?, None).state.limits = config.limits;
+        let shared = shared.map_err(files_error(path))?;
+        let tables = &mut Tables::lock(&shared, None);
+        (tables.state.limits, tables.state.dice) = (config.limits, config.seed);
         Ok(directory)
     }
 
@@ -182,6 +184,12 @@ impl Fabric {
     /// Ends a fault, and releases the requests that it holds.
     pub fn remove_fault(&self, id: FaultId) {
         self.tables().remove_fault(id);
+    }
+
+    /// Puts a queue pair in the error state, with no event. Its requests and receives, also later
+    /// ones, complete with status 1, and peers take it for dead, until its owner resets it.
+    pub fn stop(&self, queue_pair: QueuePair) {
+        self.tables().stop(End { nic: queue_pair.nic, qp: queue_pair.number }, qp_state::ERROR);
     }
 
     /// Starts or stops recording the entries that the NICs read.

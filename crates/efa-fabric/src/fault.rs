@@ -40,6 +40,8 @@ pub enum Effect {
     Lose,
     /// It arrives, but the answer is lost.
     LoseAnswer,
+    /// It puts its own queue pair in the error state.
+    Stop,
 }
 
 mod kind {
@@ -49,6 +51,7 @@ mod kind {
     pub const NOT_READY: u8 = 3;
     pub const PARTITION: u8 = 4;
     pub const REFUSE_HANDLES: u8 = 5;
+    pub const STOP: u8 = 6;
 }
 
 #[derive(Clone, Copy, Debug, FromBytes)]
@@ -131,6 +134,12 @@ impl Fault {
         Self::new(kind::PARTITION, status::OK)
     }
 
+    /// A request puts its own queue pair in the error state, as [`Fabric::stop`](crate::Fabric::stop)
+    /// does, and is flushed undelivered.
+    pub fn stop() -> Self {
+        Self::new(kind::STOP, status::OK)
+    }
+
     /// Creating an address handle fails with `EINVAL`.
     pub fn refuse_handles() -> Self {
         Self::new(kind::REFUSE_HANDLES, status::OK)
@@ -159,6 +168,11 @@ impl Fault {
     /// Only from queue pairs with this number.
     pub fn from_qp(self, number: u16) -> Self {
         Self { from: Pattern { qp: number.into(), ..self.from }, ..self }
+    }
+
+    /// Only to queue pairs with this number.
+    pub fn to_qp(self, number: u16) -> Self {
+        Self { to: Pattern { qp: number.into(), ..self.to }, ..self }
     }
 
     /// Only this kind of request.
@@ -202,6 +216,7 @@ impl Fault {
             kind::FAIL if forward => Effect::Fail(self.status),
             kind::FAIL_DELIVERED if forward => Effect::FailDelivered(self.status),
             kind::NOT_READY if forward => Effect::NotReady,
+            kind::STOP if forward => Effect::Stop,
             _ => return None,
         };
         (self.operations & 1 << operation as u8 != 0 && self.fires(dice)).then_some(effect)

@@ -18,6 +18,7 @@
 //! ```
 
 mod address;
+mod choices;
 mod config;
 mod counters;
 mod detained;
@@ -33,6 +34,7 @@ pub mod topology;
 pub mod wire;
 
 pub use address::{NicId, QueuePair};
+pub use choices::{Channels, Choices, DeadPeer, Deregistration, WrongQkey};
 pub use config::{Config, HostConfig, Limits, OnViolation, Stepping};
 pub use counters::Counters;
 pub use detained::{Collect, Detained, Detention, Station};

@@ -10,7 +10,7 @@ use std::{
     ptr,
     sync::{
         Mutex, MutexGuard, Once, OnceLock, PoisonError,
-        atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering::*},
+        atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering::*},
     },
     thread,
     time::Duration,
@@ -31,6 +31,8 @@ const QUIET_NAPS: u32 = 200;
 const SPINNING: u32 = 16;
 /// Idle steps after which a spinning process gives its core to the others.
 const YIELD_AFTER: u32 = 32;
+/// Yields with no step by hand between them, which show that the process waits for the device.
+const WAITING: u32 = 16;
 
 /// Where the environment puts this process.
 pub struct Placement {
@@ -73,6 +75,9 @@ pub struct Process {
     steps: AtomicU32,
     idle_steps: AtomicU32,
     traffic: AtomicBool,
+    /// Yields since the last step by hand, and the requests that they have completed.
+    yields: AtomicU32,
+    unreported: AtomicUsize,
 }
 
 impl Process {
@@ -102,6 +107,8 @@ impl Process {
             steps: AtomicU32::new(0),
             idle_steps: AtomicU32::new(0),
             traffic: AtomicBool::new(false),
+            yields: AtomicU32::new(0),
+            unreported: AtomicUsize::new(0),
         }));
         // Peers write into this process through /proc, which Yama allows only on request.
         let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
@@ -147,6 +154,18 @@ impl Process {
         activity.moving
     }
 
+    /// Under manual stepping, moves the device for a loop that only polls and yields. A loop that
+    /// steps by hand never gets here, so its run still repeats.
+    pub fn notice_yield(&self) {
+        if !self.is_automatic()
+            && self.yields.fetch_add(1, Relaxed) >= WAITING
+            && let Ok(mut driver) = self.driver.try_lock()
+        {
+            let one_entry = self.shared.config.wqe_rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
+            self.unreported.fetch_add(driver.nic.step(Duration::from_nanos(one_entry)).completed, Relaxed);
+        }
+    }
+
     /// Nothing tells the device of a doorbell write, so the thread looks, ever less often.
     fn run(&self) {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(5_000));
@@ -162,7 +181,9 @@ impl Process {
             quiet_naps = if traffic { 0 } else { quiet_naps.saturating_add(1) };
             let longest = NAPS[if quiet_naps < QUIET_NAPS { 1 } else { 2 }];
             nap = if activity.worked() && needed { NAPS[0] } else { longest.min(nap * 3 / 2) };
-            self.alarm.nap(has_queues.then_some(nap));
+            if self.alarm.nap(has_queues.then_some(nap)) {
+                (nap, quiet_naps) = (NAPS[0], 0);
+            }
         }
     }
 
@@ -215,7 +236,8 @@ extern "C" fn efa_sim_advance(nanoseconds: u64) -> usize {
         let nic = &mut process.driver().nic;
         let completed = nic.step(Duration::from_nanos(nanoseconds)).completed;
         nic.answer_late_arming();
-        completed
+        process.yields.store(0, Relaxed);
+        completed + process.unreported.swap(0, Relaxed)
     })
 }
 

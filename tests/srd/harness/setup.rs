@@ -2,12 +2,17 @@
 
 use super::process::Body;
 use super::{Argument, Config, Counters, Fault, Process, Profile};
-use efa_fabric::{Fabric, FaultId};
+use efa_fabric::{Choices, Fabric, FaultId};
 use std::{env, ffi::OsStr, path::PathBuf};
 
 /// Seeds the fabric and every random choice of the tests.
 pub fn seed() -> u64 {
     env::var("SRD_TEST_SEED").map_or(1, |text| text.parse().expect("SRD_TEST_SEED is a number"))
+}
+
+/// Whether `SRD_TEST_HARSH` asks for the least kind NIC, wherever a test makes no choice of its own.
+pub fn harsh() -> bool {
+    env::var_os("SRD_TEST_HARSH").is_some_and(|value| !value.is_empty() && value != "0")
 }
 
 pub fn rng() -> fastrand::Rng {
@@ -55,7 +60,18 @@ impl Setup {
 
     pub fn profile(mut self, profile: Profile) -> Self {
         self.label += &format!("{profile:x?} ");
-        self.fabric(|config| config.hosts.iter_mut().for_each(|host| host.profile = profile))
+        self.fabric(|config| {
+            for host in &mut config.hosts {
+                let chooses = profile.choices != Choices::KIND;
+                host.profile =
+                    Profile { choices: if chooses { profile } else { host.profile }.choices, ..profile };
+            }
+        })
+    }
+
+    pub fn choose(mut self, choices: Choices) -> Self {
+        self.label += &format!("{choices:?} ");
+        self.fabric(|config| *config = config.clone().choose(choices))
     }
 
     pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -103,7 +119,11 @@ impl Setup {
     }
 
     pub(super) fn try_run<A: Argument>(&self, argument: A, body: fn(A)) -> Result<String, String> {
-        let fabric = Fabric::create(&self.config).unwrap();
+        let mut config = self.config.clone();
+        if harsh() && config.hosts.iter().all(|host| host.profile.choices == Choices::KIND) {
+            config = config.choose(Choices::HARSH);
+        }
+        let fabric = Fabric::create(&config).unwrap();
         let log = tempfile::NamedTempFile::new().unwrap();
         let status = self.process.start(&fabric, Some(log.as_file()), argument, body).wait();
         let (output, violations) = (std::fs::read(log.path()).unwrap(), fabric.violations());

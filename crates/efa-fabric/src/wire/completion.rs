@@ -72,6 +72,8 @@ fn raise(tables: &mut Tables<'_>, nic: NicId, slot: usize, rings: &Rings, arming
         rings.word(control::FIRED).store(arming >> DOORBELL_CMD_SN_SHIFT, Relaxed);
         tables.cqs(nic).put(slot, Cq { events: cq.events.wrapping_add(1), ..cq });
         tables.counters(nic).events += 1;
+        // Whoever wakes is likely to answer, and the doorbell of that answer has to be seen soon.
+        tables.shared.alarm(cq.owner).ring();
     }
 }
 

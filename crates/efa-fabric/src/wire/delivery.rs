@@ -11,6 +11,7 @@ use efa_io::{
 use zerocopy::IntoBytes;
 
 use super::{Completion, End, Peers, Place, Qp, Rings, Tables, access, control, peers::Row, qp_state};
+use crate::WrongQkey;
 
 /// Bytes at the start of a datagram's receive buffer that are kept for a routing header.
 pub const DATAGRAM_PREFIX: usize = 40;
@@ -39,18 +40,29 @@ struct Receive {
 
 impl Route {
     /// The queue pair that accepts this request.
-    fn destination(&self, tables: &mut Tables<'_>) -> Result<Qp, u8> {
-        let accepts = |qp: &Qp| {
-            matches!(qp.state, qp_state::RTR | qp_state::RTS)
-                && qp.qkey == self.qkey
+    fn destination(&self, tables: &mut Tables<'_>, is_send: bool) -> Result<Qp, u8> {
+        let listens = |qp: &Qp| {
+            matches!(qp.state, qp_state::RTR | qp_state::RTS | qp_state::SQE)
                 && (qp.datagram != 0) == self.datagram
         };
-        tables.qp(self.to).copied().filter(accepts).ok_or(status::REMOTE_BAD_QP)
+        let qp = tables.qp(self.to).copied().filter(listens).ok_or(status::REMOTE_BAD_QP)?;
+        if qp.qkey == self.qkey {
+            return Ok(qp);
+        }
+        let choice = tables.shared.profile(self.to.nic).choices.wrong_qkey;
+        match tables.draw(|dice| choice.draw(dice)) {
+            WrongQkey::Unchecked if !self.datagram => Ok(qp),
+            WrongQkey::Dropped if is_send && tables.check_alive(qp.owner) => {
+                tables.counters(self.to.nic).dropped += 1;
+                Err(status::OK)
+            }
+            _ => Err(status::REMOTE_BAD_QP),
+        }
     }
 
     /// Where an RDMA with the right `wanted` goes.
     pub fn rdma_target(&self, tables: &mut Tables<'_>, buffer: &Buffer, wanted: u32) -> Result<Place, u8> {
-        let qp = self.destination(tables)?;
+        let qp = self.destination(tables, false)?;
         let [own, other] = [self.from, self.to].map(|end| tables.shared.profile(end.nic));
         let supported = if wanted == access::REMOTE_READ { other.read } else { other.write };
         // RDMA does not pass between the first generation and the later ones.
@@ -72,8 +84,8 @@ impl Route {
         req_id: u16,
         length: usize,
     ) -> Completion {
-        let lags = tables.shared.config.lagging_handles && req_id.is_multiple_of(3);
-        let handle = tables.handle_for(self.to.nic, qp.domain, self.from.nic).filter(|_| !lags);
+        let forgets = tables.one_in(tables.shared.profile(self.to.nic).choices.unknown_sender_one_in);
+        let handle = tables.handle_for(self.to.nic, qp.domain, self.from.nic).filter(|_| !forgets);
         let entry = cq::Entry {
             req_id,
             status: status::OK,
@@ -179,7 +191,7 @@ impl Peers {
     /// Delivers a send.
     pub fn send(&mut self, tables: &mut Tables<'_>, route: &Route, payload: &[u8]) -> Result<(), u8> {
         self.recover(tables);
-        let mut qp = route.destination(tables)?;
+        let mut qp = route.destination(tables, true)?;
         let receive = self.take_receive(tables, route.to, &mut qp)?;
         let outcome = self.scatter(tables, route, &qp, &receive, payload)?;
         let length = payload.len() + if route.datagram { DATAGRAM_PREFIX } else { 0 };
@@ -196,6 +208,19 @@ impl Peers {
         }
     }
 
+    /// Flushes the receives of a queue pair in the error state.
+    pub fn flush_receives(&mut self, tables: &mut Tables<'_>, end: End) {
+        self.recover(tables);
+        while let Some(&mut mut qp) = tables.qp(end)
+            && let Ok(receive) = self.take_receive(tables, end, &mut qp)
+        {
+            let (req_id, flags) = (receive.buffers[0].req_id, cq::QUEUE_RECEIVE);
+            let entry =
+                cq::Entry { req_id, status: status::FLUSHED, flags, qp: end.qp, ..Default::default() };
+            self.complete_receive(tables, end, &qp, Completion { entry, tail: [0; 16] });
+        }
+    }
+
     /// Tells the target of a write with immediate that `length` bytes have landed.
     pub fn announce_write(
         &mut self,
@@ -205,7 +230,7 @@ impl Peers {
         unsolicited: bool,
     ) -> Result<(), u8> {
         self.recover(tables);
-        let mut qp = route.destination(tables)?;
+        let mut qp = route.destination(tables, false)?;
         if unsolicited != (qp.unsolicited != 0) {
             return Err(status::REMOTE_FEATURE_MISMATCH);
         }

@@ -8,6 +8,7 @@
 mod alarm;
 mod completion;
 mod delivery;
+mod handles;
 mod peers;
 mod records;
 mod rings;

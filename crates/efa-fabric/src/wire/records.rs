@@ -6,7 +6,7 @@ use super::slots::{Marks, Owner, Row};
 use crate::{Counters, Fault, Limits, config::REGIONS};
 
 pub const PROCESSES: usize = 4096;
-pub const FAULTS: usize = 64;
+pub const FAULTS: usize = 1024;
 
 /// Access rights of a region, as in verbs.
 pub mod access {
@@ -22,6 +22,8 @@ pub mod qp_state {
     pub const INIT: u8 = 1;
     pub const RTR: u8 = 2;
     pub const RTS: u8 = 3;
+    /// Sends are flushed, and receives go on.
+    pub const SQE: u8 = 5;
     pub const ERROR: u8 = 6;
 }
 
@@ -75,6 +77,7 @@ pub struct Qp {
     pub state: u8,
     pub datagram: u8,
     pub unsolicited: u8,
+    pub service_level: u8,
 }
 
 #[derive(Clone, Copy, FromBytes)]
@@ -90,6 +93,7 @@ pub struct Cq {
     pub demand: u32,
     /// The owner's descriptor of the completion channel, or -1.
     pub channel: i32,
+    pub vector: u32,
     pub user_handle: u64,
     pub events: u32,
     /// A process died while it may have been raising an event, so `events` may be one short.
@@ -112,6 +116,8 @@ pub struct Handle {
     pub domain: u32,
     pub gid: [u8; 16],
     pub references: u32,
+    /// The link to the next handle of its chain.
+    pub next: u16,
     /// Changes whenever a reference is destroyed, which aborts requests in flight.
     pub serial: u64,
 }
@@ -170,6 +176,7 @@ pub struct Nic {
     pub domains: Marks,
     pub handles: Marks,
     pub next_qp_number: u16,
+    pub handle_chains: [u16; 1024],
 }
 
 /// A receive completion in the making. It is written out before it is applied, so that another
@@ -193,6 +200,8 @@ pub struct State {
     pub holder: Owner,
     pub last_serial: u64,
     pub limits: Limits,
+    /// The state of the generator that draws the NICs' choices.
+    pub dice: u64,
     pub capture: u8,
     pub intent_pending: u8,
     pub intent: Intent,

@@ -33,6 +33,7 @@ pub enum Log {
 struct Header {
     mutex: libc::pthread_mutex_t,
     processes: AtomicU32,
+    stops: AtomicU32,
     alarms: [Alarm; PROCESSES],
 }
 
@@ -132,6 +133,12 @@ impl Shared {
 
     pub(super) fn process_count(&self) -> &AtomicU32 {
         self.mapping.word(std::mem::offset_of!(Header, processes))
+    }
+
+    /// Changes whenever a NIC stops a queue pair.
+    #[inline]
+    pub fn stops(&self) -> &AtomicU32 {
+        self.mapping.word(std::mem::offset_of!(Header, stops))
     }
 
     pub fn alarm(&self, owner: Owner) -> &Alarm {

@@ -6,6 +6,8 @@ use efa_io::sq::Buffer;
 
 use super::{
     Cq, Domain, Effect, End, Handle, Owner, Qp, Region, Shared, Slots, access, backing,
+    handles::Handles,
+    qp_state,
     records::{FAULTS, Nic, Process, State},
 };
 use crate::{Counters, Error, Fault, FaultId, NicId, Operation, QueuePair, config::REGIONS};
@@ -97,6 +99,19 @@ impl<'a> Tables<'a> {
         self.state.last_serial
     }
 
+    /// Draws from the fabric's seed.
+    pub fn draw<T>(&mut self, draw: impl FnOnce(&mut fastrand::Rng) -> T) -> T {
+        let mut dice = fastrand::Rng::with_seed(self.state.dice);
+        let drawn = draw(&mut dice);
+        self.state.dice = dice.get_seed();
+        drawn
+    }
+
+    /// Never true for 0.
+    pub fn one_in(&mut self, times: u32) -> bool {
+        times != 0 && self.draw(|dice| dice.u32(..times) == 0)
+    }
+
     fn processes(&mut self) -> Slots<'_, Process> {
         Slots { marks: &mut self.state.processes, rows: self.processes }
     }
@@ -146,6 +161,7 @@ impl<'a> Tables<'a> {
                 pinned_bytes: 0,
                 ..*self.counters(nic)
             };
+            self.handle_index(nic).relink();
         }
         self.regions().remove_owner(owner);
         for (_, region) in (Slots { marks: &mut self.state.regions, rows: self.regions }).live() {
@@ -176,7 +192,11 @@ impl<'a> Tables<'a> {
             return None;
         }
         let position = self.shared.position(nic);
-        let first = if self.shared.config.reuse_qp_numbers { 0 } else { self.nics[position].next_qp_number };
+        let first = if self.shared.config.reuse_qp_numbers {
+            self.qps(nic).first_free()? as u16
+        } else {
+            self.nics[position].next_qp_number
+        };
         let number = (first..u16::MAX).chain(0..first).find(|&number| {
             let slot = self.qp_slot(number);
             self.qps(nic).get(slot).is_none()
@@ -194,6 +214,16 @@ impl<'a> Tables<'a> {
         self.counters(end.nic).queue_pairs -= 1;
     }
 
+    /// Moves a working queue pair to the error state or to SQE, and has its owner's device look.
+    pub fn stop(&mut self, end: End, state: u8) {
+        let Some(qp) = self.qp(end).filter(|qp| (qp_state::RTR..state).contains(&qp.state)) else { return };
+        qp.state = state;
+        let owner = qp.owner;
+        self.counters(end.nic).stops += 1;
+        self.shared.stops().fetch_add(1, Relaxed);
+        self.shared.alarm(owner).ring();
+    }
+
     pub(crate) fn queue_pairs(&mut self) -> Vec<QueuePair> {
         let mut all = Vec::new();
         for nic in self.shared.config.nics() {
@@ -205,17 +235,49 @@ impl<'a> Tables<'a> {
             number: qp.number,
             qkey: qp.qkey,
             pid: self.process(qp.owner).pid,
+            service_level: qp.service_level,
+            vector: self
+                .cqs(nic)
+                .get(qp.recv_cq.slot as usize)
+                .filter(|cq| cq.channel >= 0)
+                .map(|cq| cq.vector),
+            stopped: qp.state >= qp_state::SQE,
         };
         all.into_iter().map(describe).collect()
     }
 
+    fn handle_index(&mut self, nic: NicId) -> Handles<'_> {
+        let (position, rows) = (self.shared.position(nic), self.shared.capacity.handles);
+        Handles { nic: &mut self.nics[position], rows: &mut self.handles[position * rows..][..rows] }
+    }
+
     /// The number of the handle for `peer` in a protection domain of `nic`.
     pub fn handle_for(&mut self, nic: NicId, domain: u32, peer: NicId) -> Option<usize> {
-        let gid = peer.gid();
-        self.handles(nic)
-            .live()
-            .find(|(_, handle)| handle.domain == domain && handle.gid == gid)
-            .map(|(slot, _)| slot)
+        self.handle_index(nic).find(domain, &peer.gid())
+    }
+
+    /// Takes a reference to the one handle for `peer` in a domain. `None` at the limit.
+    pub fn hold_handle(&mut self, nic: NicId, domain: u32, peer: NicId) -> Option<usize> {
+        let slot = self.handle_for(nic, domain, peer).or_else(|| {
+            let (owner, serial) = (self.me, self.next_serial());
+            let fresh = Handle { owner, domain, gid: peer.gid(), references: 0, next: 0, serial };
+            let has_room = self.counters(nic).address_handles < self.state.limits.address_handles;
+            has_room.then(|| self.handle_index(nic).insert(fresh))?
+        })?;
+        self.handles(nic).get(slot)?.references += 1;
+        self.counters(nic).handle_commands += 1;
+        Some(slot)
+    }
+
+    /// Gives a reference back, which aborts the requests in flight through any of them.
+    pub fn release_handle(&mut self, nic: NicId, slot: usize) {
+        let serial = self.next_serial();
+        let Some(handle) = self.handles(nic).get(slot) else { return };
+        (handle.serial, handle.references) = (serial, handle.references - 1);
+        if handle.references == 0 {
+            self.handle_index(nic).remove(slot);
+        }
+        self.counters(nic).handle_commands += 1;
     }
 
     fn regions(&mut self) -> Slots<'_, Region> {
@@ -295,10 +357,10 @@ impl<'a> Tables<'a> {
     }
 
     pub fn has_fault(&mut self, id: FaultId) -> bool {
-        self.faults().iter().any(|fault| fault.id == id)
+        self.faults().binary_search_by_key(&id.0, |fault| fault.id.0).is_ok()
     }
 
-    /// What the oldest fault that strikes a request does to it.
+    /// What the oldest fault that strikes a request does to it, or else the sending NIC's choices.
     pub fn strike(
         &mut self,
         from: End,
@@ -306,7 +368,13 @@ impl<'a> Tables<'a> {
         operation: Operation,
         dice: &mut fastrand::Rng,
     ) -> Option<Effect> {
-        self.faults().iter_mut().find_map(|fault| fault.strike(from, to, operation, dice))
+        self.faults().iter_mut().find_map(|fault| fault.strike(from, to, operation, dice)).or_else(|| {
+            let choices = &self.shared.profile(from.nic).choices;
+            if self.one_in(choices.timeout_one_in) {
+                return self.draw(|dice| dice.choice([Effect::Lose, Effect::LoseAnswer]));
+            }
+            self.one_in(choices.stop_one_in).then_some(Effect::Stop)
+        })
     }
 
     pub fn refuses_handle(&mut self, from: NicId, to: NicId, dice: &mut fastrand::Rng) -> bool {

@@ -89,7 +89,7 @@ fn refuses_socket(domain: c_int, protocol: c_int) -> bool {
 export!(write: (fd: c_int, buffer: *const c_void, length: usize) -> isize =
     if is_command(fd) && !buffer.is_null() {
         let message = slice::from_raw_parts(buffer.cast(), length);
-        finish(with_driver(|driver| driver.write(fd, message)).map(|()| length as isize))
+        finish(with_driver(|driver| driver.write(fd, message)).map(std::thread::sleep).map(|()| length as isize))
     } else {
         __write(fd, buffer, length)
     }

@@ -5,6 +5,7 @@
 
 mod descriptors;
 mod paths;
+mod threads;
 mod ucx;
 
 use std::ffi::c_int;

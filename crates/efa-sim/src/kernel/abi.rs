@@ -1,5 +1,6 @@
 //! The commands of `ib_user_verbs.h` and `efa-abi.h`, without the response address.
 
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 macro_rules! layouts {
@@ -48,7 +49,7 @@ layouts! {
         user_handle: u64, domain: u32, send_cq: u32, recv_cq: u32, srq: u32, capacities: Capacities,
         signal_all: u8, kind: u8, has_srq: u8, reserved: u8,
     }
-    EfaCreateQp { comp_mask: u32, rq_bytes: u32, sq_bytes: u32, kind: u32, flags: u16, service_level: u16 }
+    EfaCreateQp { comp_mask: u32, rq_bytes: u32, sq_bytes: u32, kind: u32, flags: u16, service_level: u8, reserved: u8 }
     CreatedQp { handle: u32, number: u32, capacities: Capacities }
     EfaQp {
         comp_mask: u32, rq_doorbell_offset: u32, sq_doorbell_offset: u32, sq_offset: u32, rq_key: u64,
@@ -71,4 +72,14 @@ pub fn parse<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     let length = bytes.len().min(size_of::<T>());
     value.as_mut_bytes()[..length].copy_from_slice(&bytes[..length]);
     value
+}
+
+/// The data of an ioctl's attributes, whose ids are 0 to `N` - 1.
+pub fn attribute_values<const N: usize>(attributes: &[IoctlAttribute]) -> Result<[u64; N], Errno> {
+    let mut values = [0; N];
+    for (id, value) in values.iter_mut().enumerate() {
+        *value =
+            attributes.iter().find(|attribute| usize::from(attribute.id) == id).ok_or(Errno::INVAL)?.data;
+    }
+    Ok(values)
 }

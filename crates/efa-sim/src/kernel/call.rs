@@ -13,6 +13,7 @@ pub struct Call<'a> {
     pub nic: &'a mut Nic,
     pub dmabufs: &'a mut Dmabufs,
     pub dice: &'a mut fastrand::Rng,
+    pub leaked_channels: &'a mut u32,
 }
 
 /// The bytes of a command: the part that every driver has, and EFA's own.

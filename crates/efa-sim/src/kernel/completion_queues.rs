@@ -9,7 +9,10 @@ use std::{
     },
 };
 
-use efa_fabric::wire::{Cq, Rings, control};
+use efa_fabric::{
+    Channels,
+    wire::{Cq, Rings, control},
+};
 use rustix::io::Errno;
 
 use super::{
@@ -45,24 +48,46 @@ fn reopen_pipe(fd: RawFd, flags: i32) -> Result<File, Errno> {
     if file.metadata().map_err(errno)?.file_type().is_fifo() { Ok(file) } else { Err(Errno::BADF) }
 }
 
-pub fn create_channel(_: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
+fn draw(call: &Call<'_>) -> Channels {
+    call.nic.tables().draw(|dice| call.profile().choices.channels.draw(dice))
+}
+
+pub fn create_channel(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
+    if draw(call) == Channels::Missing {
+        return Err(Errno::OPNOTSUPP);
+    }
     let (reader, _writer) = io::pipe().map_err(errno)?;
     message.reply(reopen_pipe(reader.as_raw_fd(), 0)?.into_raw_fd(), ())
+}
+
+/// Opens the device's end of a channel, if the NIC chooses to give it.
+fn take_channel(call: &mut Call<'_>, fd: RawFd) -> Result<File, Errno> {
+    if *call.leaked_channels >= Channels::SUPPLY {
+        return Err(Errno::NOMEM);
+    }
+    match draw(call) {
+        Channels::Refused => {
+            let reasons = [Errno::INVAL, Errno::NOMEM, Errno::OPNOTSUPP];
+            return Err(reasons[call.nic.tables().draw(|dice| dice.usize(..reasons.len()))]);
+        }
+        Channels::Leaked => *call.leaked_channels += 1,
+        Channels::Work | Channels::Missing | Channels::Any => {}
+    }
+    reopen_pipe(fd, libc::O_NONBLOCK)
 }
 
 pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
     let (request, efa): (abi::CreateCq, abi::EfaCreateCq) = (message.core(), abi::parse(message.efa));
     let (nic, profile, sgid) = (call.context.nic, call.profile(), efa.flags & WITH_SGID != 0);
     if !(1..=MAX_CQ_DEPTH).contains(&request.entries)
-        || request.vector != 0
+        || request.vector >= profile.vectors.max(1)
         || ![16, 32].contains(&efa.entry_size)
         || efa.sub_cqs != profile.sub_cqs
         || sgid && !(profile.sgid && efa.entry_size == 32)
     {
         return Err(Errno::INVAL);
     }
-    let channel =
-        (request.channel >= 0).then(|| reopen_pipe(request.channel, libc::O_NONBLOCK)).transpose()?;
+    let channel = (request.channel >= 0).then(|| take_channel(call, request.channel)).transpose()?;
     let (depth, has_doorbell) =
         (request.entries.next_power_of_two(), profile.cq_doorbell || channel.is_some());
     let ring_bytes = depth * u32::from(efa.sub_cqs) * efa.entry_size;
@@ -80,6 +105,7 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
         entry_size: efa.entry_size,
         demand: 0,
         channel: channel.as_ref().map_or(-1, File::as_raw_fd),
+        vector: request.vector,
         user_handle: request.user_handle,
         events: 0,
         events_in_doubt: 0,

@@ -21,6 +21,7 @@ pub struct Context {
 /// What only the driver knows of a memory region.
 pub struct Registration {
     pub domain: u32,
+    pub lkey: u32,
     pub _pinned: Pinned,
 }
 
@@ -29,4 +30,6 @@ pub struct QueuePair {
     /// The handles of the send and the receive completion queue.
     pub completion_queues: [u32; 2],
     pub capacities: abi::Capacities,
+    /// The last state that was set. The driver does not learn that the NIC has left it.
+    pub state: u8,
 }

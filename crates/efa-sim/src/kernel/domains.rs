@@ -1,9 +1,6 @@
 //! Protection domains and their address handles.
 
-use efa_fabric::{
-    NicId,
-    wire::{Domain, Handle},
-};
+use efa_fabric::{NicId, wire::Domain};
 use rustix::io::Errno;
 
 use super::{
@@ -42,16 +39,7 @@ pub fn create_handle(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(
     if tables.refuses_handle(nic, peer, call.dice) {
         return Err(Errno::INVAL);
     }
-    let fresh = Handle { owner: tables.me, domain, gid, references: 0, serial: tables.next_serial() };
-    let slot = claim(&mut tables, |tables| {
-        tables.handle_for(nic, domain, peer).or_else(|| {
-            let has_room = tables.counters(nic).address_handles < tables.state.limits.address_handles;
-            let slot = has_room.then(|| tables.handles(nic).insert(fresh))??;
-            tables.counters(nic).address_handles += 1;
-            Some(slot)
-        })
-    })?;
-    tables.handles(nic).get(slot).ok_or(Errno::INVAL)?.references += 1;
+    let slot = claim(&mut tables, |tables| tables.hold_handle(nic, domain, peer))?;
     call.context.address_handles.push((slot as u32, domain));
     message.reply(slot as u32, [0, slot as u32])
 }
@@ -60,14 +48,6 @@ pub fn destroy_handle(call: &mut Call<'_>, slot: u32) -> Result<(), Errno> {
     let held = &mut call.context.address_handles;
     held.swap_remove(held.iter().rposition(|&(other, _)| other == slot).ok_or(Errno::INVAL)?);
     call.nic.settle();
-    let (nic, mut tables) = (call.context.nic, call.nic.tables());
-    let serial = tables.next_serial();
-    let handle = tables.handles(nic).get(slot as usize).ok_or(Errno::INVAL)?;
-    handle.serial = serial;
-    handle.references -= 1;
-    if handle.references == 0 {
-        tables.handles(nic).remove(slot as usize);
-        tables.counters(nic).address_handles -= 1;
-    }
+    call.nic.tables().release_handle(call.context.nic, slot as usize);
     Ok(())
 }

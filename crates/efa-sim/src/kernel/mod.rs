@@ -14,6 +14,7 @@ use std::{
     io,
     os::fd::{IntoRawFd, RawFd},
     slice,
+    time::Duration,
 };
 
 use abi::{ExtendedHeader, Header};
@@ -30,6 +31,8 @@ use zerocopy::FromBytes;
 use crate::nic::Nic;
 
 const EXTENDED: u32 = 1 << 31;
+const CREATE_AH: u32 = 5;
+const DESTROY_AH: u32 = 8;
 
 /// The driver, as far as this process uses it.
 pub struct Driver {
@@ -37,6 +40,7 @@ pub struct Driver {
     contexts: FxHashMap<RawFd, Context>,
     dmabufs: pinning::Dmabufs,
     dice: fastrand::Rng,
+    leaked_channels: u32,
 }
 
 type Handler = fn(&mut Call<'_>, &mut Message<'_>) -> Result<(), Errno>;
@@ -49,8 +53,8 @@ fn command(number: u32) -> Option<(Handler, usize, usize)> {
         2 => (query::port, 8, 40),
         3 => (domains::allocate, 0, 4),
         4 => (|call, message| domains::free(call, message.core()), 4, 0),
-        5 => (domains::create_handle, 48, 4),
-        8 => (|call, message| domains::destroy_handle(call, message.core()), 4, 0),
+        CREATE_AH => (domains::create_handle, 48, 4),
+        DESTROY_AH => (|call, message| domains::destroy_handle(call, message.core()), 4, 0),
         9 => (regions::register, 32, 12),
         13 => (|call, message| regions::deregister(call, message.core()), 4, 0),
         17 => (completion_queues::create_channel, 0, 4),
@@ -76,6 +80,7 @@ impl Driver {
             contexts: FxHashMap::default(),
             dmabufs: Default::default(),
             dice,
+            leaked_channels: 0,
         })
     }
 
@@ -93,7 +98,13 @@ impl Driver {
 
     fn call(&mut self, fd: RawFd) -> Result<Call<'_>, Errno> {
         let context = self.contexts.get_mut(&fd).ok_or(Errno::ACCESS)?;
-        Ok(Call { context, nic: &mut self.nic, dmabufs: &mut self.dmabufs, dice: &mut self.dice })
+        Ok(Call {
+            context,
+            nic: &mut self.nic,
+            dmabufs: &mut self.dmabufs,
+            dice: &mut self.dice,
+            leaked_channels: &mut self.leaked_channels,
+        })
     }
 
     /// Destroys what is left of a context.
@@ -116,11 +127,11 @@ impl Driver {
         Ok(())
     }
 
-    /// Runs a command.
+    /// Runs a command. Returns how long it blocks, which the caller waits out without the driver.
     ///
     /// # Safety
     /// Any response address in it points to as many writable bytes as its header says.
-    pub unsafe fn write(&mut self, fd: RawFd, bytes: &[u8]) -> Result<(), Errno> {
+    pub unsafe fn write(&mut self, fd: RawFd, bytes: &[u8]) -> Result<Duration, Errno> {
         let (header, body) = Header::read_from_prefix(bytes).map_err(|_| Errno::INVAL)?;
         let (handler, core_size, reply_size) = command(header.command & !EXTENDED).ok_or(Errno::OPNOTSUPP)?;
         let (in_words, out_words) = (usize::from(header.in_words), usize::from(header.out_words));
@@ -147,10 +158,13 @@ impl Driver {
         };
         let (core, efa) = body.split_at_checked(core_size).ok_or(Errno::INVAL)?;
         let (core_reply, efa_reply) = reply.split_at_mut_checked(reply_size).ok_or(Errno::NOSPC)?;
-        handler(&mut self.call(fd)?, &mut Message { core, efa, core_reply, efa_reply })
+        let call = &mut self.call(fd)?;
+        handler(call, &mut Message { core, efa, core_reply, efa_reply })?;
+        let is_slow = matches!(header.command, CREATE_AH | DESTROY_AH);
+        Ok(if is_slow { call.profile().choices.handle_time } else { Duration::ZERO })
     }
 
-    /// Runs an ioctl. Refusing all but dmabuf registration makes the library use `write`.
+    /// Runs an ioctl. Refusing all but those that have no other form makes the library use `write`.
     ///
     /// # Safety
     /// `argument` is what `request` calls for.
@@ -162,14 +176,14 @@ impl Driver {
     ) -> Result<(), Errno> {
         const VERBS_IOCTL: u32 = 0xc018_1b01;
         const REG_DMABUF_MR: (u16, u16) = (7, 4);
+        const QUERY_PORT_SPEED: (u16, u16) = (0, 7);
         // SAFETY: the caller's duty; the header says how many attributes follow it.
         unsafe {
-            match argument.as_ref().filter(|_| request == VERBS_IOCTL).copied() {
-                Some(header) if (header.object, header.method) == REG_DMABUF_MR => {
-                    let attributes =
-                        slice::from_raw_parts_mut(argument.add(1).cast(), header.attributes.into());
-                    regions::register_dmabuf(&mut self.call(fd)?, attributes)
-                }
+            let header = *argument.as_ref().filter(|_| request == VERBS_IOCTL).ok_or(Errno::NOTTY)?;
+            let attributes = slice::from_raw_parts_mut(argument.add(1).cast(), header.attributes.into());
+            match (header.object, header.method) {
+                REG_DMABUF_MR => regions::register_dmabuf(&mut self.call(fd)?, attributes),
+                QUERY_PORT_SPEED => query::speed(&self.call(fd)?, attributes),
                 _ => Err(Errno::NOTTY),
             }
         }

@@ -35,7 +35,7 @@ pub fn context(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Err
     };
     // EFA has no asynchronous events, so this never becomes readable.
     let events = eventfd(0, EventfdFlags::CLOEXEC)?.into_raw_fd();
-    let completion_vectors = 1;
+    let completion_vectors = profile.vectors.max(1) as i32;
     message.reply([events, completion_vectors], efa)
 }
 
@@ -65,7 +65,7 @@ pub fn device(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
         response_length: message.core_reply.len() as u32,
         ..FromZeros::new_zeroed()
     };
-    let (notifications, unsolicited_receive) = (true, profile.write);
+    let (notifications, unsolicited_receive) = (profile.vectors > 0, profile.write);
     let caps = [
         (0, profile.read),
         (1, profile.rnr_retry),
@@ -87,22 +87,48 @@ pub fn device(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
     message.reply(core, efa)
 }
 
+/// The codes for the number of lanes and the speed of each, to which the driver rounds down.
+fn width_and_speed(gbps: u32) -> (u8, u8) {
+    let [x1, x4, x8, x12] = [1, 2, 4, 8];
+    let [sdr, ddr, fdr10, edr, hdr] = [1, 2, 8, 32, 64];
+    match gbps {
+        400.. => (x8, hdr),
+        200.. => (x4, hdr),
+        120.. => (x12, fdr10),
+        100.. => (x4, edr),
+        60.. => (x12, ddr),
+        50.. => (x1, hdr),
+        40.. => (x4, fdr10),
+        30.. => (x12, sdr),
+        _ => (x1, edr),
+    }
+}
+
+/// The true speed, in units of 100 Mb/s.
+///
+/// # Safety
+/// The attribute for the answer points to eight writable bytes.
+pub unsafe fn speed(call: &Call<'_>, attributes: &[abi::IoctlAttribute]) -> Result<(), Errno> {
+    let ([port, answer], profile) = (abi::attribute_values(attributes)?, call.profile());
+    if !profile.speed_query {
+        return Err(Errno::OPNOTSUPP);
+    }
+    if port != 1 {
+        return Err(Errno::INVAL);
+    }
+    // SAFETY: the caller's duty.
+    unsafe { (answer as *mut u64).write(10 * u64::from(profile.gbps)) };
+    Ok(())
+}
+
 pub fn port(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
     const ACTIVE: u8 = 4;
     const LINK_UP: u8 = 5;
-    const LANES_4: u8 = 2;
-    const LANES_8: u8 = 4;
-    const GBPS_25: u8 = 32;
-    const GBPS_50: u8 = 64;
     if message.core::<u8>() != 1 {
         return Err(Errno::INVAL);
     }
     let profile = call.profile();
-    let (width, speed) = match profile.gbps {
-        400 => (LANES_8, GBPS_50),
-        200 => (LANES_4, GBPS_50),
-        _ => (LANES_4, GBPS_25),
-    };
+    let (width, speed) = width_and_speed(profile.gbps);
     // The codes 1 to 5 stand for 256 to 4096 bytes.
     let mtu = (profile.max_message.ilog2() - 7).min(5) as u8;
     let port = abi::Port {

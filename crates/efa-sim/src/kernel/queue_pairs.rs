@@ -17,6 +17,7 @@ const KIND_DATAGRAM: u8 = 4;
 const KIND_DRIVER: u8 = 0xff;
 const WITH_UNSOLICITED: u16 = 1 << 0;
 const WITH_LONG_IDS: u16 = 1 << 1;
+const LOW_LATENCY: u8 = 8;
 /// As on a NIC, the send ring does not start at a page boundary.
 const SQ_OFFSET: usize = 256;
 /// Keys from here on need privileges.
@@ -50,6 +51,7 @@ fn check(call: &Call<'_>, request: &abi::CreateQp, efa: &abi::EfaCreateQp) -> Re
     let valid =
         [request.send_cq, request.recv_cq].iter().all(|cq| call.context.completion_queues.contains(cq))
             && (entry_size == sq::NARROW_SIZE || entry_size == sq::WIDE_SIZE && profile.wide)
+            && (efa.service_level == 0 || efa.service_level == LOW_LATENCY && profile.low_latency)
             && capacities.send_wr.is_power_of_two()
             && efa.sq_bytes <= MAX_SQ_BYTES
             && efa.rq_bytes as usize <= MAX_RQ_DEPTH as usize * size_of::<rq::Descriptor>();
@@ -73,7 +75,11 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
     let abi::CreateQp { domain, capacities, .. } = request;
     let (nic, key) = (call.context.nic, call.nic.queues.vacant_key());
     let doorbell = Memory::doorbell_offset(key)?;
-    let qp = QueuePair { completion_queues: [request.send_cq, request.recv_cq], capacities };
+    let qp = QueuePair {
+        completion_queues: [request.send_cq, request.recv_cq],
+        capacities,
+        state: qp_state::RESET,
+    };
     // Where a completion queue is split, sends and receives complete on different rings.
     let [send_cq, recv_cq] = [0, 1].map(|side| {
         let cq = &call.nic.completion_queues[qp.completion_queues[side] as usize];
@@ -99,6 +105,7 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
         rq_depth: efa.rq_bytes / size_of::<rq::Descriptor>() as u32,
         datagram: datagram.into(),
         unsolicited: unsolicited.into(),
+        service_level: efa.service_level,
         ..Qp::new_zeroed()
     };
     let end = End { nic, qp: tables.add_qp(nic, record).ok_or(Errno::NOMEM)? };
@@ -153,12 +160,13 @@ fn transition(from: u8, to: u8, datagram: bool) -> Option<(u32, u32)> {
     use attribute::*;
     use qp_state::*;
     Some(match (from, to) {
+        (RESET, ERROR) => return None,
         (_, RESET | ERROR) => (0, 0),
         (RESET, INIT) => (PKEY_INDEX | PORT | QKEY, 0),
         (INIT, INIT) => (0, PKEY_INDEX | PORT | QKEY),
         (INIT, RTR) => (0, PKEY_INDEX | QKEY),
         (RTR, RTS) => (SQ_PSN, CURRENT_STATE | QKEY | if datagram { 0 } else { RNR_RETRY }),
-        (RTS, RTS) => (0, CURRENT_STATE | QKEY),
+        (RTS | SQE, RTS) => (0, CURRENT_STATE | QKEY),
         _ => return None,
     })
 }
@@ -166,18 +174,20 @@ fn transition(from: u8, to: u8, datagram: bool) -> Option<(u32, u32)> {
 pub fn modify(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
     let abi::ModifyQp { handle, mask, attributes, .. } = message.core();
     let (setup, has) = (setup(call, handle)?, |bit| mask & bit != 0);
-    let from = call.nic.queues[handle as usize].sender.state;
+    let remembered = call.context.queue_pairs[&handle].state;
+    let from = if has(attribute::CURRENT_STATE) { attributes.current_state } else { remembered };
     let to = if has(attribute::STATE) { attributes.state } else { from };
     let (needed, allowed) = transition(from, to, setup.datagram).ok_or(Errno::INVAL)?;
     if mask & needed != needed
         || mask & !(needed | allowed | attribute::STATE) != 0
-        || has(attribute::PORT) && attributes.port != 1
-        || has(attribute::PKEY_INDEX) && attributes.pkey_index != 0
         || has(attribute::RNR_RETRY) && attributes.rnr_retry > 7
     {
         return Err(Errno::INVAL);
     }
-    if has(attribute::RNR_RETRY) && !call.profile().rnr_retry {
+    if has(attribute::PORT) && attributes.port != 1
+        || has(attribute::PKEY_INDEX) && attributes.pkey_index != 0
+        || has(attribute::RNR_RETRY) && !call.profile().rnr_retry
+    {
         return Err(Errno::OPNOTSUPP);
     }
     if has(attribute::QKEY) && attributes.qkey >= PRIVILEGED_QKEY {
@@ -187,6 +197,15 @@ pub fn modify(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
     let mut tables = call.nic.tables();
     call.nic.peers.recover(&mut tables);
     let record = tables.qp(setup.end).ok_or(Errno::INVAL)?;
+    let refused = match to {
+        qp_state::RESET => record.state == qp_state::ERROR && call.profile().choices.refuses_reset,
+        qp_state::ERROR => false,
+        _ => record.state != from,
+    };
+    if refused {
+        return Err(Errno::INVAL);
+    }
+    call.context.queue_pairs.entry(handle).and_modify(|qp| qp.state = to);
     let queue = &mut call.nic.queues[handle as usize];
     (record.state, queue.sender.state) = (to, to);
     if has(attribute::QKEY) {
@@ -200,6 +219,9 @@ pub fn modify(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
         queue.reset();
         call.nic.rewind(handle as usize);
         call.nic.memory.clear(&setup.file);
+    } else if to == qp_state::ERROR {
+        drop(tables);
+        call.nic.flush(handle as usize);
     }
     Ok(())
 }

@@ -53,8 +53,9 @@ fn add(call: &mut Call<'_>, request: &abi::RegMr, pinned: Pinned, dmabuf: bool) 
     let counters = tables.counters(nic);
     *if dmabuf { &mut counters.dmabuf_registrations } else { &mut counters.registrations } += 1;
     drop(tables);
-    call.context.regions.insert(slot as u32, Registration { domain: request.domain, _pinned: pinned });
-    Ok([slot as u32, region.lkey(slot), region.rkey(slot)])
+    let lkey = region.lkey(slot);
+    call.context.regions.insert(slot as u32, Registration { domain: request.domain, lkey, _pinned: pinned });
+    Ok([slot as u32, lkey, region.rkey(slot)])
 }
 
 pub fn register(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errno> {
@@ -71,12 +72,8 @@ pub fn register(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Er
 /// # Safety
 /// The attributes for the keys point to writable words.
 pub unsafe fn register_dmabuf(call: &mut Call<'_>, attributes: &mut [IoctlAttribute]) -> Result<(), Errno> {
-    let mut values = [0; 9];
-    for (id, value) in values.iter_mut().enumerate() {
-        *value =
-            attributes.iter().find(|attribute| usize::from(attribute.id) == id).ok_or(Errno::INVAL)?.data;
-    }
-    let [_, domain, offset, length, iova, fd, access, lkey_address, rkey_address] = values;
+    let [_, domain, offset, length, iova, fd, access, lkey_address, rkey_address] =
+        abi::attribute_values(attributes)?;
     let request = abi::RegMr { start: offset, length, iova, domain: domain as u32, access: access as u32 };
     check(call, &request, call.nic.shared.config.page_size)?;
     let pinned = call.dmabufs.pin_file(fd as RawFd, offset..offset + length)?;
@@ -94,8 +91,8 @@ pub unsafe fn register_dmabuf(call: &mut Call<'_>, attributes: &mut [IoctlAttrib
 }
 
 pub fn deregister(call: &mut Call<'_>, handle: u32) -> Result<(), Errno> {
-    let _until_revoked = call.context.regions.remove(&handle).ok_or(Errno::INVAL)?;
-    call.nic.settle();
+    let registration = call.context.regions.remove(&handle).ok_or(Errno::INVAL)?;
+    call.nic.release_key(call.context.nic, registration.lkey);
     call.nic.tables().remove_region(handle as usize);
     Ok(())
 }

@@ -17,8 +17,8 @@ use std::{
 };
 
 use efa_fabric::{
-    NicId, Stepping,
-    wire::{Alarm, Cq, Owner, Peers, Rings, Shared, Tables},
+    Deregistration, NicId, Stepping,
+    wire::{Alarm, Cq, Owner, Peers, Rings, Shared, Tables, qp_state},
 };
 pub use memory::{MARK, Memory};
 pub use queue::SendQueue;
@@ -70,6 +70,8 @@ pub struct Nic {
     /// Device time: the sum of what `step` was given, or the wall clock if stepping is automatic.
     clock: Duration,
     next_retry: Duration,
+    /// The fabric's count of stopped queue pairs at the last step.
+    stops: u32,
     staging: Vec<u8>,
 }
 
@@ -87,6 +89,7 @@ impl Nic {
             started: Instant::now(),
             clock: Duration::ZERO,
             next_retry: Duration::ZERO,
+            stops: 0,
             staging: vec![0; 1 << 16],
         })
     }
@@ -114,23 +117,33 @@ impl Nic {
         self.memory.doorbell(key).store(0, std::sync::atomic::Ordering::Relaxed);
     }
 
+    /// Flushes what has been posted on a queue pair that has entered the error state.
+    pub fn flush(&mut self, stopped: usize) {
+        self.watches[stopped].moving = true;
+        self.work(self.clock, |key| key == stopped);
+    }
+
     #[inline]
     pub fn step(&mut self, time: Duration) -> Activity {
         let began = self.clock;
         self.clock = self.clock.saturating_add(time);
+        let stops = self.shared.stops().load(Acquire);
+        if std::mem::replace(&mut self.stops, stops) != stops {
+            self.queues.iter().for_each(|(key, _)| self.watches[key].moving = true);
+        }
         let (mut urgent, mut waiting) = (false, false);
         for (key, watch) in self.watches.iter().enumerate() {
             urgent |= watch.moving || watch.doorbell != self.memory.doorbell(key).load(Acquire);
             waiting |= watch.waiting;
         }
         if urgent || waiting && (!self.is_automatic() || self.started.elapsed() >= self.next_retry) {
-            return self.work(began, true);
+            return self.work(began, |_| true);
         }
         Activity { waiting, ..Activity::default() }
     }
 
-    /// Reads new entries and, if `execute` is set, moves requests on.
-    fn work(&mut self, mut began: Duration, execute: bool) -> Activity {
+    /// Reads new entries and moves on the requests of the queues that `executes` picks.
+    fn work(&mut self, mut began: Duration, executes: impl Fn(usize) -> bool) -> Activity {
         let (now, automatic) = (self.started.elapsed(), self.is_automatic());
         if automatic {
             (self.clock, began) = (now, now);
@@ -154,8 +167,8 @@ impl Nic {
             if let Some(queue) = self.queues.get_mut(key).filter(|_| due) {
                 let backlog = queue.fetch(&mut step, doorbell, began..self.clock);
                 step.bytes_left = if automatic { STEP_BYTES } else { usize::MAX };
-                let moving = !execute || queue.advance(&mut step);
-                *watch = Watch { doorbell, moving, waiting: backlog || queue.has_requests() };
+                let moving = !executes(key) || queue.advance(&mut step);
+                *watch = Watch { doorbell, moving, waiting: backlog || queue.is_waiting() };
             }
             step.activity.moving |= watch.moving;
             step.activity.waiting |= watch.waiting;
@@ -167,12 +180,34 @@ impl Nic {
     /// it is much faster than a command. Stepped by hand, this one only reads the entries.
     pub fn settle(&mut self) {
         if !self.is_automatic() {
-            self.work(self.clock, false);
-            return;
+            return self.read_entries();
         }
         for _ in 0..SETTLE_STEPS {
             if !self.step(Duration::ZERO).moving {
                 break;
+            }
+        }
+    }
+
+    fn read_entries(&mut self) {
+        self.work(self.clock, |_| false);
+    }
+
+    /// Comes before the region with this local key goes, and deals with the requests that name it.
+    pub fn release_key(&mut self, nic: NicId, key: u32) {
+        let choice = self.shared.profile(nic).choices.deregistration;
+        if choice == Deregistration::Fails {
+            return self.settle();
+        }
+        self.read_entries();
+        let mut tables = self.tables();
+        let busy = self.queues.iter_mut().filter(|(index, _)| self.watches[*index].waiting);
+        for (_, queue) in busy.filter(|(_, queue)| queue.uses_key(key)) {
+            match tables.draw(|dice| choice.draw(dice)) {
+                Deregistration::Flushes => queue.flush_key(key),
+                Deregistration::StopsSending => tables.stop(queue.sender.setup.end, qp_state::SQE),
+                Deregistration::Stops => tables.stop(queue.sender.setup.end, qp_state::ERROR),
+                Deregistration::Fails | Deregistration::Any => {}
             }
         }
     }

@@ -65,13 +65,24 @@ impl SendQueue {
         self.requests.drain(..)
     }
 
-    pub fn has_requests(&self) -> bool {
-        !self.requests.is_empty()
+    /// Whether it has requests, or receives to flush whenever they are posted.
+    pub fn is_waiting(&self) -> bool {
+        !self.requests.is_empty() || self.sender.state == qp_state::ERROR
+    }
+
+    pub fn uses_key(&self, key: u32) -> bool {
+        self.requests.iter().any(|request| request.uses_key(key))
+    }
+
+    /// Flushes the requests that name a local key.
+    pub fn flush_key(&mut self, key: u32) {
+        self.requests.iter_mut().filter(|request| request.uses_key(key)).for_each(Request::flush);
     }
 
     /// Reads the entries that have been rung, as far as the rate limit allows in `time`.
     /// Returns whether some are left.
     pub fn fetch(&mut self, step: &mut Step<'_>, doorbell: u32, time: Range<Duration>) -> bool {
+        self.sender.learn_state(step);
         if self.last_doorbell == self.position as u16 {
             self.next_entry = self.next_entry.max(picoseconds(time.start));
         }
@@ -79,7 +90,8 @@ impl SendQueue {
             self.hear(step, doorbell);
         }
         let config = &step.tables.shared.config;
-        let cost = config.wqe_rate.map(|rate| picoseconds(Duration::from_secs(1)) / u128::from(rate));
+        let rate = config.wqe_rate.filter(|_| !self.sender.is_stopped());
+        let cost = rate.map(|rate| picoseconds(Duration::from_secs(1)) / u128::from(rate));
         let first = self.requests.len();
         while self.position as u16 != self.last_doorbell {
             if let Some(cost) = cost {
@@ -158,7 +170,9 @@ impl SendQueue {
             Operation::Write => counters.writes += 1,
         }
         let checked = match self.sender.state {
-            qp_state::RTS | qp_state::ERROR => entry.check(phase, &setup, shared.profile(end.nic)),
+            qp_state::RTS | qp_state::SQE | qp_state::ERROR => {
+                entry.check(phase, &setup, shared.profile(end.nic))
+            }
             _ => Err((status::LOCAL_QP_ERROR, "the queue pair is not ready to send".into())),
         };
         let admitted = checked.and_then(|()| self.sender.admit(step, &entry, number));
@@ -181,6 +195,9 @@ impl SendQueue {
     /// Moves each request on. Returns whether some will move again without outside help.
     pub fn advance(&mut self, step: &mut Step<'_>) -> bool {
         self.sender.begin_step();
+        if self.sender.state == qp_state::ERROR {
+            step.peers.flush_receives(&mut step.tables, self.sender.setup.end);
+        }
         let mut moving = false;
         self.requests.retain_mut(|request| {
             let outcome = self.sender.advance(step, request);

@@ -32,6 +32,8 @@ enum Stage {
     Copying(usize),
     /// No answer comes before this deadline.
     Unanswered(Duration),
+    /// Its peer is dead, which this status tells at this deadline.
+    Doomed(u8, Duration),
     /// It completes with this status after this many steps.
     Inbound(u8, u8),
 }
@@ -41,6 +43,7 @@ pub struct Request {
     /// Its position in the ring.
     number: usize,
     pub peer: NicId,
+    /// 0 if its entry was refused.
     handle_serial: u64,
     stage: Stage,
     retries: u8,
@@ -69,18 +72,27 @@ impl Request {
     pub fn is_answered(&self) -> bool {
         matches!(self.stage, Stage::Inbound(_, 0))
     }
+
+    pub fn uses_key(&self, key: u32) -> bool {
+        self.handle_serial != 0 && self.entry.local().iter().any(|buffer| buffer.key == key)
+    }
+
+    pub fn flush(&mut self) {
+        self.stage = Stage::Inbound(status::FLUSHED, 0);
+    }
 }
 
 /// The sending side of a queue pair.
 pub struct Sender {
     pub setup: QueueSetup,
+    /// A copy of the state in the shared tables, where the NIC may change it.
     pub state: u8,
     pub rnr_retry: u8,
     pub dice: fastrand::Rng,
     /// NICs that have ever answered.
     answered: FxHashSet<NicId>,
     /// Peers found without a receive in this step.
-    unready: Vec<End>,
+    unready: FxHashSet<End>,
     /// The highest number of a request that has arrived.
     furthest: usize,
 }
@@ -94,9 +106,17 @@ impl Sender {
             rnr_retry: RETRY_FOREVER,
             dice,
             answered: FxHashSet::default(),
-            unready: Vec::new(),
+            unready: FxHashSet::default(),
             furthest: 0,
         }
+    }
+
+    pub fn learn_state(&mut self, step: &mut Step<'_>) {
+        self.state = step.tables.qp(self.setup.end).map_or(self.state, |qp| qp.state);
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state >= qp_state::SQE
     }
 
     pub fn begin_step(&mut self) {
@@ -125,6 +145,9 @@ impl Sender {
 
     /// Checks the address handle and the keys of a well-formed entry.
     pub fn admit(&mut self, step: &mut Step<'_>, entry: &Entry, number: usize) -> Result<Request, Breach> {
+        if self.is_stopped() {
+            return Ok(Request::refused(entry, status::FLUSHED));
+        }
         let ah = entry.meta.ah;
         let handle = step
             .tables
@@ -156,8 +179,8 @@ impl Sender {
     /// Takes a request as far as it can go. `None` once it has completed, and otherwise whether it
     /// will move again without outside help.
     pub fn advance(&mut self, step: &mut Step<'_>, request: &mut Request) -> Option<bool> {
-        if !matches!(request.stage, Stage::Inbound(..)) && self.is_aborted(step, request) {
-            request.stage = Stage::Inbound(status::FLUSHED, 0);
+        if self.is_aborted(step, request) {
+            request.flush();
         }
         request.stage = match request.stage {
             Stage::Outbound(steps @ 1..) => Stage::Outbound(steps - 1),
@@ -171,6 +194,8 @@ impl Sender {
                 Stage::Inbound(status::UNRESPONSIVE, 0)
             }
             Stage::Unanswered(_) => Stage::Inbound(status::UNREACHABLE, 0),
+            Stage::Doomed(_, deadline) if step.now < deadline => return Some(false),
+            Stage::Doomed(status, _) => Stage::Inbound(status, 0),
             Stage::Inbound(status, steps) => Stage::Inbound(status, steps.saturating_sub(1)),
         };
         match request.stage {
@@ -181,13 +206,15 @@ impl Sender {
                 None
             }
             Stage::Outbound(_) | Stage::Copying(_) | Stage::Inbound(..) => Some(true),
-            Stage::Held(_) | Stage::BackingOff | Stage::Unanswered(_) => Some(false),
+            Stage::Held(_) | Stage::BackingOff | Stage::Unanswered(_) | Stage::Doomed(..) => Some(false),
         }
     }
 
     fn is_aborted(&self, step: &mut Step<'_>, request: &Request) -> bool {
         let handle = step.tables.handles(self.setup.end.nic).get(request.entry.meta.ah.into());
-        self.state == qp_state::ERROR || handle.is_none_or(|handle| handle.serial != request.handle_serial)
+        let is_answered = matches!(request.stage, Stage::Inbound(..));
+        self.is_stopped()
+            || !is_answered && handle.is_none_or(|handle| handle.serial != request.handle_serial)
     }
 
     fn route(&self, request: &Request) -> Route {
@@ -205,6 +232,11 @@ impl Sender {
             Some(Effect::Fail(status)) => Stage::Inbound(status, 0),
             Some(Effect::NotReady) => self.answer(step, request, status::REMOTE_NOT_READY),
             Some(Effect::Lose) => self.unanswered(step),
+            Some(Effect::Stop) => {
+                step.tables.stop(from, qp_state::ERROR);
+                self.learn_state(step);
+                Stage::Inbound(status::FLUSHED, 0)
+            }
             // A read's data is its answer.
             Some(Effect::LoseAnswer) if request.entry.operation() == Operation::Read => self.unanswered(step),
             Some(Effect::FailDelivered(_) | Effect::LoseAnswer) | None => self.execute(step, request, 0),
@@ -246,6 +278,13 @@ impl Sender {
             Some(Effect::LoseAnswer) => return self.unanswered(step),
             Some(Effect::FailDelivered(status)) if answer == status::OK => answer = status,
             _ if self.setup.datagram && answer != status::LOCAL_BAD_KEY => answer = status::OK,
+            _ if answer == status::REMOTE_BAD_QP => {
+                let choices = &step.tables.shared.profile(self.setup.end.nic).choices;
+                answer = step.tables.draw(|dice| choices.dead_peer.status(dice));
+                if !choices.dead_peer_delay.is_zero() {
+                    return Stage::Doomed(answer, step.now + choices.dead_peer_delay);
+                }
+            }
             _ => {}
         }
         self.answered.insert(request.peer);
@@ -282,7 +321,7 @@ impl Sender {
         let length = self.gather(step, entry)?;
         let outcome = step.peers.send(&mut step.tables, route, &step.staging[..length]);
         if outcome == Err(status::REMOTE_NOT_READY) {
-            self.unready.push(route.to);
+            self.unready.insert(route.to);
         }
         outcome
     }
