@@ -32,7 +32,7 @@ fn a_malformed_entry_is_named_and_not_delivered() {
                 (good.with(|wqe| wqe.meta.ctrl1 = 0), LOCAL_QP_ERROR, "unwritten"),
                 (good.with(|wqe| wqe.meta.ctrl2 = 0x0c), LOCAL_QP_ERROR, "completion"),
                 (good.with(|wqe| wqe.meta.ctrl1 |= 0x40), LOCAL_QP_ERROR, "reserved"),
-                (good.with(|wqe| wqe.meta.ctrl3 = 4), LOCAL_QP_ERROR, "reserved"),
+                (good.with(|wqe| wqe.meta.ctrl3 = 2), LOCAL_QP_ERROR, "reserved"),
                 (good.with(|wqe| wqe.meta.reserved2[5] = 1), LOCAL_QP_ERROR, "reserved"),
                 (good.with(|wqe| wqe.meta.req_id_high[0] = 1), LOCAL_QP_ERROR, "reserved"),
                 (good.with(|wqe| wqe.body[3] = 1), LOCAL_QP_ERROR, "unused"),
@@ -57,7 +57,7 @@ fn a_malformed_entry_is_named_and_not_delivered() {
 #[test]
 fn a_send_only_device_has_no_rdma_and_no_wide_entries() {
     on_fabric(forgiving(by_hand(Profile::SEND_ONLY)), |inside| {
-        assert_eq!(Port::try_open(Options { inline_size: 33, ..on(0) }).err(), Some(libc::EINVAL));
+        assert_eq!(Port::try_open(on(0).with(|qp| qp.inline_size = 33)).err(), Some(libc::EINVAL));
         let (mut a, _b, peer) = pair(on(0), on(1));
         assert_eq!(a.try_memory(8, ALL_ACCESS).err(), Some(libc::EOPNOTSUPP));
         let word = a.try_memory(8, LOCAL_WRITE).unwrap();
@@ -77,7 +77,7 @@ fn overruns_are_caught() {
         inside.run();
         inside.expect_violation(0, "65 requests are posted with 64 credits");
 
-        let (mut a, mut b, peer) = pair(on(0), Options { cq_depth: 16, ..on(1) });
+        let (mut a, mut b, peer) = pair(on(0), on(1).with(|qp| qp.cq_depth = 16));
         let buffer = b.memory(8);
         for _ in 0..17 {
             b.receive(0, buffer);
@@ -105,8 +105,8 @@ fn trapped_doorbells_are_counted_and_limit_the_batch() {
         Config { trap_doorbells: true, ..forgiving(by_hand(Profile { max_batch: 2, ..Profile::V3 })) };
     on_fabric(config, |inside| {
         for (before, inline_size, limit) in [(0, 32, 2), (1, 80, 1)] {
-            let (mut a, b, peer) = pair(Options { inline_size, ..on(0) }, on(1));
-            assert_eq!(a.raw.max_batch, limit);
+            let (mut a, b, peer) = pair(on(0).with(|qp| qp.inline_size = inline_size), on(1));
+            assert_eq!(a.send_queue().max_batch, limit);
             let (wqe, counters) = (peer.write(a.memory(8), b.memory(8)), inside.fabric.counters());
             let mut batch = |size| {
                 (1..size).for_each(|_| a.stage(wqe));

@@ -13,7 +13,7 @@ use efa_fabric::{Config, Counters, Fabric, HOST_VARIABLE, Profile, topology};
 
 use crate::harness::*;
 
-static LOOPBACK: LazyLock<PathBuf> = LazyLock::new(|| compile("../../scripts/loopback.c", &[]));
+static LOOPBACK: LazyLock<PathBuf> = LazyLock::new(|| compile("../../scripts/loopback.c"));
 
 /// A program that came with UCX or rdma-core.
 fn tool(fabric: &Fabric, host: usize, name: &str) -> Command {

@@ -8,7 +8,7 @@ use crate::{harness::*, port::*};
 
 /// A receiver with a channel, and a way to send it one message.
 fn sleeper(inside: &Inside) -> (Port, impl FnMut()) {
-    let (mut a, mut b, peer) = pair(on(0), Options { channel: 1, ..on(1) });
+    let (mut a, mut b, peer) = pair(on(0), on(1).with(|qp| qp.vector = Some(0)));
     let buffer = b.memory(8);
     (0..64).for_each(|_| b.receive(0, buffer));
     (b, move || {
@@ -54,7 +54,7 @@ fn a_trapped_arming_survives_a_later_count() {
 #[test]
 fn sleeping_processes_wake_each_other() {
     on_fabric(Config::new(2, 1, Profile::V2).reorder(5), |inside| {
-        let mut port = Port::open(Options { channel: 1, ..on(0) });
+        let mut port = Port::open(on(0).with(|qp| qp.vector = Some(0)));
         let other = inside.role().is_empty().then(|| inside.spawn(1, "other"));
         let buffer = port.memory(8);
         wait_for("both to be ready", || (inside.fabric.counters().regions == 2).then_some(()));

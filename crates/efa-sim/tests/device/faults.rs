@@ -26,7 +26,7 @@ fn infinite_retry_waits_in_order_and_stalls_no_other_peer() {
 #[test]
 fn finite_retry_ends_undelivered() {
     on_fabric(by_hand(Profile::V2), |inside| {
-        let (mut a, mut b, peer) = pair(Options { rnr_retry: 3, ..on(0) }, on(1));
+        let (mut a, mut b, peer) = pair(on(0).with(|qp| qp.rnr_retry = 3), on(1));
         a.post(peer.inline(b""));
         inside.run();
         assert_eq!((a.statuses(), inside.fabric.counters().not_ready), (vec![REMOTE_NOT_READY], 4));
@@ -44,7 +44,7 @@ fn finite_retry_ends_undelivered() {
 #[test]
 fn retry_cannot_be_set_without_the_capability() {
     on_fabric(by_hand(Profile { rnr_retry: false, ..Profile::V2 }), |_| {
-        assert_eq!(Port::try_open(Options { rnr_retry: 0, ..on(0) }).err(), Some(libc::EOPNOTSUPP));
+        assert_eq!(Port::try_open(on(0).with(|qp| qp.rnr_retry = 0)).err(), Some(libc::EOPNOTSUPP));
     });
 }
 
@@ -125,8 +125,8 @@ fn a_reused_number_is_guarded_only_by_its_qkey() {
     on_fabric(by_hand(Profile::V2), |inside| {
         let (mut a, b, peer) = pair(on(0), on(1));
         drop(b);
-        for (qkey, status) in [(1, REMOTE_BAD_QP), (QKEY, OK)] {
-            let mut heir = Port::open(Options { qkey, ..on(1) });
+        for (qkey, status) in [(1, REMOTE_BAD_QP), (peer.qkey, OK)] {
+            let mut heir = Port::open(on(1).with(|qp| qp.qkey = qkey));
             assert_eq!(heir.identity.number, peer.qp);
             heir.receive(0, heir.memory(8));
             a.post(peer.inline(b""));

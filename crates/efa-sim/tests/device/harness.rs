@@ -5,7 +5,6 @@ use std::{
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
-    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
@@ -15,7 +14,6 @@ use srd_launch::Srd;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 const ROLE: &str = "EFA_SIM_TEST_ROLE";
-const PORT_LIBRARY: &str = "EFA_SIM_TEST_PORT";
 
 /// Puts `command` on a host of the fabric.
 pub fn enter<'c>(fabric: &Fabric, host: usize, command: &'c mut Command) -> &'c mut Command {
@@ -24,30 +22,15 @@ pub fn enter<'c>(fabric: &Fabric, host: usize, command: &'c mut Command) -> &'c 
 }
 
 /// Compiles a C file of this repository into a shared library.
-pub fn compile(source: &str, flags: &[String]) -> PathBuf {
+pub fn compile(source: &str) -> PathBuf {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(source);
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
     let library = directory.join(source.with_extension("efa-sim.so").file_name().unwrap());
     let fresh = tempfile::NamedTempFile::new_in(directory).unwrap().into_temp_path();
     let mut cc = Command::new("cc");
-    assert!(
-        cc.args(["-shared", "-fPIC", "-o"]).arg(&fresh).arg(source).args(flags).status().unwrap().success()
-    );
+    assert!(cc.args(["-shared", "-fPIC", "-o"]).arg(&fresh).arg(source).status().unwrap().success());
     fs::rename(&fresh, &library).unwrap();
     library
-}
-
-pub fn port_library() -> &'static Path {
-    static BUILT: OnceLock<PathBuf> = OnceLock::new();
-    BUILT.get_or_init(|| {
-        env::var_os(PORT_LIBRARY).map(PathBuf::from).unwrap_or_else(|| {
-            let paths = env!("SRD_LIBRARY_PATH").split(':').filter(|path| !path.is_empty());
-            let mut flags: Vec<_> =
-                paths.flat_map(|path| [format!("-L{path}"), format!("-Wl,-rpath,{path}")]).collect();
-            flags.extend([concat!("-I", env!("SRD_VERBS_INCLUDE")), "-lefa", "-libverbs"].map(String::from));
-            compile("tests/device/port.c", &flags)
-        })
-    })
 }
 
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Option<T>) -> T {
@@ -109,14 +92,23 @@ impl Inside {
     /// Runs this test's body once more, in another process.
     pub fn spawn(&self, host: usize, role: &str) -> Running {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args([self.test, "--exact", "--nocapture"]).env(ROLE, role).env(PORT_LIBRARY, port_library());
+        command.args([self.test, "--exact", "--nocapture"]).env(ROLE, role);
+        command.env("LD_LIBRARY_PATH", env!("SRD_LIBRARY_PATH"));
         Running::start(enter(&self.fabric, host, command.env_remove("LD_PRELOAD")))
+    }
+
+    /// Another fabric on which to run this test's body.
+    pub fn elsewhere(&self, config: &Config) -> Self {
+        Self { fabric: Fabric::create(config).unwrap(), test: self.test }
+    }
+
+    pub fn step(&self) -> usize {
+        Device::current().unwrap().step()
     }
 
     /// Steps until whatever can complete has completed.
     pub fn run(&self) -> usize {
-        let device = Device::current().unwrap();
-        (0..200).map(|_| device.step()).sum()
+        (0..200).map(|_| self.step()).sum()
     }
 
     /// Checks that exactly one more rule has been broken than `before`.

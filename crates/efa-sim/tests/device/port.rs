@@ -1,69 +1,29 @@
 //! A queue pair whose rings the test drives itself.
 
 use std::{
-    ffi::{c_int, c_void},
-    io, mem,
-    os::fd::{BorrowedFd, RawFd},
-    sync::{
-        LazyLock,
-        atomic::{Ordering::SeqCst, fence},
-    },
+    os::fd::RawFd,
+    rc::Rc,
+    sync::atomic::{Ordering::SeqCst, fence},
 };
 
 use efa_fabric::{NicId, QueuePair, wire::Completion};
 use efa_io::{cq, rq, sq};
-use libloading::Library;
+use efa_verbs::{Handle, Nic, Options, Region, sys};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromZeros, IntoBytes};
 
-pub const QKEY: u32 = 0x1234_5678;
-pub const LOCAL_WRITE: c_int = 1;
-pub const ALL_ACCESS: c_int = 7;
+pub const LOCAL_WRITE: u32 = 1;
+pub const ALL_ACCESS: u32 = 7;
 
-/// Calls a function of `port.c` or libibverbs.
-macro_rules! call {
-    ($name:literal($($argument:expr => $type:ty),*) -> $result:ty) => {
-        // SAFETY: the signature is the C function's, and the pointers are live.
-        unsafe { LIBRARY.get::<unsafe extern "C" fn($($type),*) -> $result>($name.as_bytes()).unwrap()($($argument),*) }
-    };
+/// The error number of a call.
+fn number(error: efa_verbs::Error) -> i32 {
+    error.cause.raw_os_error().unwrap_or_else(|| panic!("{error}"))
 }
 
-// SAFETY: the library runs no code when it is loaded.
-static LIBRARY: LazyLock<Library> =
-    LazyLock::new(|| unsafe { Library::new(crate::harness::port_library()) }.unwrap());
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Options {
-    pub nic: u32,
-    pub inline_size: u32,
-    pub sq_depth: u32,
-    pub rq_depth: u32,
-    pub cq_depth: u32,
-    pub rnr_retry: u32,
-    pub qkey: u32,
-    pub channel: u32,
-}
-
-pub const fn on(nic: u32) -> Options {
-    Options {
-        nic,
-        inline_size: 32,
-        sq_depth: 64,
-        rq_depth: 64,
-        cq_depth: 128,
-        rnr_retry: 7,
-        qkey: QKEY,
-        channel: 0,
-    }
-}
-
-#[repr(C)]
-pub struct Ring {
-    comp_mask: u64,
+struct Ring {
     buffer: *mut u8,
-    pub entry_size: u32,
-    pub entries: u32,
+    entry_size: u32,
+    entries: u32,
     doorbell: *mut u32,
 }
 
@@ -85,30 +45,29 @@ impl Ring {
         };
     }
 
-    pub fn ring(&self, value: u32) {
+    fn ring(&self, value: u32) {
         fence(SeqCst);
         // SAFETY: the doorbell is mapped for as long as the port is open.
         unsafe { self.doorbell.write_volatile(value) };
     }
 }
 
-#[repr(C)]
-pub struct Raw {
-    objects: [usize; 5],
-    number: u32,
-    channel: RawFd,
-    pub sq: Ring,
-    pub max_batch: u32,
-    pub sq_caps: u32,
-    pub rq: Ring,
-    rq_extras: u64,
-    pub cq: Ring,
+/// A ring as `efadv.h` describes it.
+macro_rules! ring {
+    ($attr:expr) => {
+        Ring {
+            buffer: $attr.buffer,
+            entry_size: $attr.entry_size,
+            entries: $attr.num_entries,
+            doorbell: $attr.doorbell,
+        }
+    };
 }
 
 /// A registered range. Memory that `Port::memory` allocates is never freed.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    region: *mut c_void,
+    region: Region,
     pub address: u64,
     pub length: u32,
     pub lkey: u32,
@@ -140,14 +99,15 @@ impl Memory {
     }
 
     pub fn deregister(self) {
-        assert_eq!(call!("ibv_dereg_mr"(self.region => *mut c_void) -> c_int), 0);
+        // SAFETY: tests do this once, while the port is open.
+        unsafe { self.region.deregister() }.unwrap();
     }
 }
 
 /// Where requests go.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
-    handle: *mut c_void,
+    handle: Handle,
     pub ah: u16,
     pub qp: u16,
     pub qkey: u32,
@@ -196,7 +156,8 @@ impl Peer {
     }
 
     pub fn destroy(self) {
-        assert_eq!(call!("ibv_destroy_ah"(self.handle => *mut c_void) -> c_int), 0);
+        // SAFETY: tests do this once, while the port is open.
+        unsafe { self.handle.destroy() }.unwrap();
     }
 }
 
@@ -215,44 +176,78 @@ impl Wqe {
     }
 }
 
+/// The queue pair's shape, with its NIC.
+#[derive(Clone, Copy)]
+pub struct Spec {
+    nic: usize,
+    options: Options,
+}
+
+/// A small queue pair on `efa_<nic>`.
+pub fn on(nic: usize) -> Spec {
+    Spec { nic, options: Options { sender_gid: true, ..Options::default() } }
+}
+
+impl Spec {
+    pub fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(&mut self.options);
+        self
+    }
+}
+
 pub struct Port {
-    pub raw: Raw,
+    pub queue_pair: efa_verbs::QueuePair,
     pub identity: QueuePair,
+    sq: Ring,
+    rq: Ring,
+    cq: Ring,
     sent: u32,
     posted: u32,
     polled: u32,
     events: u32,
 }
 
-fn created(object: *mut c_void) -> Result<*mut c_void, c_int> {
-    if object.is_null() { Err(io::Error::last_os_error().raw_os_error().unwrap()) } else { Ok(object) }
-}
-
 impl Port {
-    pub fn try_open(options: Options) -> Result<Self, c_int> {
-        let host = std::env::var(efa_fabric::HOST_VARIABLE).unwrap().parse().unwrap();
+    pub fn try_open(spec: Spec) -> Result<Self, i32> {
+        Self::beside(&Nic::open(&format!("efa_{}", spec.nic)).map_err(number)?, spec)
+    }
+
+    /// Shares a device that is open.
+    pub fn beside(nic: &Rc<Nic>, Spec { options, .. }: Spec) -> Result<Self, i32> {
+        let queue_pair = efa_verbs::QueuePair::create(nic, &options).map_err(number)?;
         let identity = QueuePair {
-            nic: NicId::new(host, options.nic as usize),
-            number: 0,
+            nic: NicId::from_gid(&nic.gid().unwrap()).unwrap(),
+            number: queue_pair.number(),
             qkey: options.qkey,
             pid: std::process::id(),
+            service_level: options.service_level,
+            vector: options.vector,
+            stopped: false,
         };
-        // SAFETY: `Raw` holds only numbers and raw pointers.
-        let raw = unsafe { mem::zeroed() };
-        let mut port = Self { raw, identity, sent: 0, posted: 0, polled: 0, events: 0 };
-        let error = call!("port_open"(&mut port.raw => *mut Raw, &options => *const Options) -> c_int);
-        port.identity.number = port.raw.number as u16;
-        if error == 0 { Ok(port) } else { Err(error) }
+        let rings = queue_pair.rings().unwrap();
+        let (sq, rq, cq) = (ring!(rings.sq), ring!(rings.rq), ring!(rings.cq));
+        Ok(Self { queue_pair, identity, sq, rq, cq, sent: 0, posted: 0, polled: 0, events: 0 })
     }
 
-    pub fn open(options: Options) -> Self {
-        Self::try_open(options).unwrap()
+    pub fn open(spec: Spec) -> Self {
+        Self::try_open(spec).unwrap()
     }
 
-    pub fn try_connect(&self, to: QueuePair) -> Result<Peer, c_int> {
-        let (gid, mut ah) = (to.nic.gid(), 0);
-        let handle = call!("port_handle"(&self.raw => *const Raw, &gid => *const [u8; 16], &mut ah => *mut u16) -> *mut c_void);
-        created(handle).map(|handle| Peer { handle, ah, qp: to.number, qkey: to.qkey })
+    /// What libefa says of the send queue.
+    pub fn send_queue(&self) -> sys::efadv_wq_attr {
+        self.queue_pair.rings().unwrap().sq
+    }
+
+    /// Brings the queue pair up again. Its two rings start over, and the completion queue goes on.
+    pub fn reset(&mut self) -> Result<(), i32> {
+        self.queue_pair.modify(None, sys::IBV_QPS_RESET, 0).map_err(number)?;
+        (self.sent, self.posted) = (0, 0);
+        self.queue_pair.start().map_err(number)
+    }
+
+    pub fn try_connect(&self, to: QueuePair) -> Result<Peer, i32> {
+        let handle = self.queue_pair.nic().create_handle(to.nic.gid()).map_err(number)?;
+        Ok(Peer { handle, ah: handle.number, qp: to.number, qkey: to.qkey })
     }
 
     pub fn connect(&self, to: &Self) -> Peer {
@@ -263,16 +258,17 @@ impl Port {
         &self,
         address: u64,
         length: u32,
-        access: c_int,
+        access: u32,
         dmabuf: Option<(RawFd, u64)>,
-    ) -> Result<Memory, c_int> {
-        let ((fd, offset), mut keys) = (dmabuf.unwrap_or((-1, 0)), [0; 2]);
-        let region = call!("port_register"(&self.raw => *const Raw, address => u64, length as usize => usize,
-            access => c_int, fd => c_int, offset => u64, &mut keys => *mut [u32; 2]) -> *mut c_void);
-        created(region).map(|region| Memory { region, address, length, lkey: keys[0], rkey: keys[1] })
+    ) -> Result<Memory, i32> {
+        // SAFETY: tests register only memory that they leak, or that the device must refuse.
+        let region = unsafe { self.queue_pair.nic().register(address, length as usize, access, dmabuf) };
+        region
+            .map(|region| Memory { region, address, length, lkey: region.lkey, rkey: region.rkey })
+            .map_err(number)
     }
 
-    pub fn try_memory(&self, length: u32, access: c_int) -> Result<Memory, c_int> {
+    pub fn try_memory(&self, length: u32, access: u32) -> Result<Memory, i32> {
         let start = vec![0u8; length as usize + 4096].leak().as_mut_ptr() as u64;
         self.register(start.next_multiple_of(4096), length, access, None)
     }
@@ -283,14 +279,14 @@ impl Port {
 
     /// Writes an entry without ringing. A phase bit set in it spoils the phase.
     pub fn stage(&mut self, mut wqe: Wqe) {
-        wqe.meta.ctrl2 ^= self.raw.sq.slot(self.sent).1;
-        self.raw.sq.store(self.sent, &[wqe.meta.as_bytes(), &wqe.body].concat());
+        wqe.meta.ctrl2 ^= self.sq.slot(self.sent).1;
+        self.sq.store(self.sent, &[wqe.meta.as_bytes(), &wqe.body].concat());
         self.sent += 1;
     }
 
     pub fn post(&mut self, wqe: Wqe) {
         self.stage(wqe);
-        self.raw.sq.ring(self.sent & 0xffff);
+        self.sq.ring(self.sent & 0xffff);
     }
 
     pub fn post_descriptor(&mut self, req_id: u16, memory: Memory, flags: u32) {
@@ -300,9 +296,9 @@ impl Port {
             length: memory.length as u16,
             lkey_ctrl: memory.lkey | flags,
         };
-        self.raw.rq.store(self.posted, descriptor.as_bytes());
+        self.rq.store(self.posted, descriptor.as_bytes());
         self.posted += 1;
-        self.raw.rq.ring(self.posted & 0xffff);
+        self.rq.ring(self.posted & 0xffff);
     }
 
     pub fn receive(&mut self, id: u16, memory: Memory) {
@@ -310,7 +306,7 @@ impl Port {
     }
 
     pub fn poll(&mut self) -> Option<Completion> {
-        let (slot, lap) = self.raw.cq.slot(self.polled);
+        let (slot, lap) = self.cq.slot(self.polled);
         let mut completion = Completion::new_zeroed();
         // SAFETY: the slot is mapped and 32 bytes long.
         unsafe {
@@ -338,7 +334,7 @@ impl Port {
     }
 
     fn ring_cq(&self, flags: u32) {
-        self.raw.cq.ring(flags | (self.events % 4) << cq::DOORBELL_CMD_SN_SHIFT | self.polled & 0xffff);
+        self.cq.ring(flags | (self.events % 4) << cq::DOORBELL_CMD_SN_SHIFT | self.polled & 0xffff);
     }
 
     pub fn arm(&self) {
@@ -347,26 +343,18 @@ impl Port {
 
     /// Reads an event if one comes within `seconds`.
     pub fn take_event(&mut self, seconds: i64) -> bool {
-        // SAFETY: the channel is open for as long as the port.
-        let mut channel =
-            [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(self.raw.channel) }, PollFlags::IN)];
+        let mut channel = [PollFd::from_borrowed_fd(self.queue_pair.channel().unwrap(), PollFlags::IN)];
         let ready = poll(&mut channel, Some(&Timespec { tv_sec: seconds, tv_nsec: 0 })).unwrap() == 1;
         if ready {
-            assert_eq!(call!("port_take_event"(&self.raw => *const Raw) -> c_int), 0);
+            self.queue_pair.take_event().unwrap();
             self.events += 1;
         }
         ready
     }
 }
 
-impl Drop for Port {
-    fn drop(&mut self) {
-        call!("port_close"(&mut self.raw => *mut Raw) -> ());
-    }
-}
-
 /// Two ports with a handle for each other, and the way from the first to the second.
-pub fn pair(first: Options, second: Options) -> (Port, Port, Peer) {
+pub fn pair(first: Spec, second: Spec) -> (Port, Port, Peer) {
     let (a, b) = (Port::open(first), Port::open(second));
     b.connect(&a);
     let peer = a.connect(&b);

@@ -73,7 +73,8 @@ fn a_kill_at_any_instant_harms_nobody_else() {
                 credits = port.drain().len();
             }
         }
-        let mut port = Port::open(Options { channel: 1, rq_depth: DEPTH, cq_depth: 2 * DEPTH, ..on(0) });
+        let mut port =
+            Port::open(on(0).with(|qp| (qp.vector, qp.rq_depth, qp.cq_depth) = (Some(0), DEPTH, 2 * DEPTH)));
         let (buffers, mut dice) = (port.memory(4 * DEPTH), fastrand::Rng::with_seed(1));
         (0..DEPTH).for_each(|id| port.receive(id as u16, buffers.part(4 * id, 4)));
         let mut next_buffer = 0;

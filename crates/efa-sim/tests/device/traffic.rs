@@ -15,8 +15,8 @@ use crate::{harness::*, port::*};
 fn every_inline_length_arrives_across_counter_wraps() {
     on_fabric(by_hand(Profile::V3), |inside| {
         for inline_size in [32, 80] {
-            let (mut a, mut b, peer) = pair(Options { inline_size, ..on(0) }, on(1));
-            assert_eq!(a.raw.sq.entry_size, if inline_size == 32 { 64 } else { 128 });
+            let (mut a, mut b, peer) = pair(on(0).with(|qp| qp.inline_size = inline_size), on(1));
+            assert_eq!(a.send_queue().entry_size, if inline_size == 32 { 64 } else { 128 });
             let (buffer, device) = (b.memory(80), Device::current().unwrap());
             for round in 0..70_000 {
                 let payload = pattern(round % (inline_size + 1), round.into());
@@ -58,7 +58,7 @@ fn a_send_is_gathered_late_and_scattered() {
 #[test]
 fn rdma_moves_the_bytes_and_is_counted_per_nic() {
     on_fabric(by_hand(Profile::V3), |inside| {
-        let (mut a, mut b, peer) = pair(Options { inline_size: 80, ..on(0) }, on(1));
+        let (mut a, mut b, peer) = pair(on(0).with(|qp| qp.inline_size = 80), on(1));
         let (size, payload) = (3 << 20, pattern(3 << 20, 2));
         let (source, copy, remote) = (a.memory(size), a.memory(size), b.memory(size));
         source.set(&payload);
@@ -130,7 +130,10 @@ fn a_receive_names_its_sender_by_handle_or_gid() {
         a.post(peer.inline(b"").id(1).with(|wqe| wqe.meta.req_id_high = [2, 3, 4]));
         inside.run();
         let (sent, got) = (a.wait(), b.poll().unwrap());
-        assert_eq!((a.raw.sq_caps & 1, [sent.req_id, sent.length, sent.ah, sent.src_qp]), (1, [1, 2, 3, 4]));
+        assert_eq!(
+            (a.send_queue().caps & 1, [sent.req_id, sent.length, sent.ah, sent.src_qp]),
+            (1, [1, 2, 3, 4])
+        );
         assert_eq!((got.entry.ah, got.tail), (cq::UNKNOWN_AH, a.identity.nic.gid()));
 
         b.connect(&b);
