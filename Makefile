@@ -96,7 +96,7 @@ gtest: gtest-build ## Run UCX's own suite; FILTER='srd/test_md*' narrows it
 	@$(BUILT)/gtest-bridge $(ARGS) -- "$$FILTER"
 
 gtest-quick: gtest-build
-	$(BUILT)/gtest-bridge --quick --timeout 240
+	$(BUILT)/gtest-bridge --quick --timeout 240 $(ARGS)
 
 gtest-build: everything
 	gtest-bridge/host/build.sh

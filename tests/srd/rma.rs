@@ -79,7 +79,7 @@ fn the_first_operation_may_be_rdma_from_one_side_or_both() {
             for (operation, both) in
                 Rma::ALL.into_iter().zip([false, true].into_iter().cycle()).chain([(Rma::PutZcopy, true)])
             {
-                let rig = Rig::cold(64);
+                let (rig, errors) = (Rig::cold(64), fabric().counters().errors);
                 let (back, home) = (rig.b.connect(&rig.a.address()).unwrap(), rig.local.key().unpack(&rig.b));
                 let mut waiting = [true, both];
                 // The first control packet is overtaken by the rest.
@@ -97,8 +97,8 @@ fn the_first_operation_may_be_rdma_from_one_side_or_both() {
                 flush(&rig.ep);
                 flush(&back);
                 rig.expect_equal(0..if both { 64 } else { 32 });
+                assert_eq!(fabric().counters().errors, errors);
             }
-            assert_eq!(fabric().counters().errors, 0);
         });
     }
 }

@@ -155,15 +155,20 @@ impl Process {
     }
 
     /// Under manual stepping, moves the device for a loop that only polls and yields. A loop that
-    /// steps by hand never gets here, so its run still repeats.
-    pub fn notice_yield(&self) {
-        if !self.is_automatic()
-            && self.yields.fetch_add(1, Relaxed) >= WAITING
-            && let Ok(mut driver) = self.driver.try_lock()
-        {
-            let one_entry = self.shared.config.wqe_rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
-            self.unreported.fetch_add(driver.nic.step(Duration::from_nanos(one_entry)).completed, Relaxed);
+    /// steps by hand never gets that far. Returns whether to give up the core, which such a wait
+    /// keeps while there is work, so that one with a time limit ends the same way in every run.
+    pub fn notice_yield(&self) -> bool {
+        if self.is_automatic() {
+            return true;
         }
+        if self.yields.fetch_add(1, Relaxed) < WAITING {
+            return false;
+        }
+        let Ok(mut driver) = self.driver.try_lock() else { return true };
+        let one_entry = self.shared.config.wqe_rate.map_or(0, |rate| 1_000_000_000u64.div_ceil(rate));
+        let activity = driver.nic.step(Duration::from_nanos(one_entry));
+        self.unreported.fetch_add(activity.completed, Relaxed);
+        !activity.worked()
     }
 
     /// Nothing tells the device of a doorbell write, so the thread looks, ever less often.

@@ -13,10 +13,13 @@ const fn bit(signal: c_int) -> u64 {
 /// The signals with which glibc runs threads, and which it lets nobody block.
 const RESERVED: u64 = bit(32) | bit(33);
 
-export!(sched_yield: () -> c_int = {
-    Process::current().inspect(|process| process.notice_yield());
-    libc::syscall(libc::SYS_sched_yield) as c_int
-});
+export!(sched_yield: () -> c_int =
+    if Process::current().is_none_or(Process::notice_yield) {
+        libc::syscall(libc::SYS_sched_yield) as c_int
+    } else {
+        0
+    }
+);
 // A trapped doorbell would kill a thread that blocks `SIGBUS`.
 export!(pthread_sigmask: (how: c_int, set: *const libc::sigset_t, old: *mut libc::sigset_t) -> c_int = {
     let traps = Process::current().is_some_and(|process| process.shared.config.trap_doorbells);
