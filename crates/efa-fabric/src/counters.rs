@@ -44,6 +44,10 @@ pub struct Counters {
     pub not_ready: u64,
     /// Requests that completed with an error status.
     pub errors: u64,
+    /// Those whose peer had no receive posted.
+    pub refused: u64,
+    /// Those whose peer was gone or silent, or that were flushed.
+    pub undelivered: u64,
     /// Sends with a wrong qkey that this NIC dropped and acknowledged.
     pub dropped: u64,
     /// Times that this NIC stopped a queue pair.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use efa_fabric::{
-    FaultId, NicId, Operation,
+    Counters, FaultId, NicId, Operation,
     wire::{Completion, Effect, End, Place, Route, access, qp_state},
 };
 use efa_io::{
@@ -369,8 +369,20 @@ impl Sender {
             src_qp,
             immediate: 0,
         };
-        step.tables.counters(end.nic).errors += u64::from(status != status::OK);
+        if status != status::OK {
+            count_error(step.tables.counters(end.nic), status);
+        }
         step.peers.complete(&mut step.tables, end, send_cq, Completion { entry, tail: [0; 16] });
         step.activity.completed += 1;
+    }
+}
+
+fn count_error(counters: &mut Counters, status: u8) {
+    use status::*;
+    counters.errors += 1;
+    match status {
+        REMOTE_NOT_READY => counters.refused += 1,
+        FLUSHED | REMOTE_RESET | REMOTE_BAD_QP | UNRESPONSIVE | UNREACHABLE => counters.undelivered += 1,
+        _ => {}
     }
 }

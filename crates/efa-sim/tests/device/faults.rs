@@ -64,6 +64,8 @@ fn each_status_can_be_injected_into_chosen_requests() {
             inside.run();
             assert_eq!((a.statuses(), fabric.fault_hits(fault)), (vec![OK, OK, OK, status, OK, OK], 1));
         }
+        let counters = fabric.counters();
+        assert_eq!([counters.errors, counters.refused, counters.undelivered], [20, 1, 5]);
         local.set(b"arrives!");
         let fault = fabric.add_fault(Fault::fail_after_delivery(REMOTE_RESET).probability(0.5)).unwrap();
         (0..64).for_each(|_| a.post(peer.write(local, remote)));
