@@ -14,6 +14,7 @@ mod identity;
 mod limits;
 mod loading;
 mod messages;
+mod nodes;
 mod ordering;
 mod pending;
 mod pressure;

@@ -37,15 +37,19 @@ enum Cli {
     Probe(doctor::probe::Options),
     #[command(hide = true)]
     Stage(selftest::stage::Options),
+    #[command(hide = true)]
+    Sweep(sim::SweepOptions),
 }
 
 fn main() -> ExitCode {
     let (outcome, failure) = match Cli::try_parse() {
+        _ if run::rsh::is_this_program() => (run::rsh::main(), run::rsh::OWN_FAILURE),
         Ok(Cli::Run(options)) => (run::main(&options), run::OWN_FAILURE),
         Ok(Cli::Doctor(options)) => (doctor::main(&options), 1),
         Ok(Cli::Selftest(options)) => (selftest::main(&options), 1),
         Ok(Cli::Probe(options)) => (agent::serve(|| doctor::probe::run(&options)), 1),
         Ok(Cli::Stage(options)) => (agent::serve(|| selftest::stage::run(&options)), 1),
+        Ok(Cli::Sweep(options)) => (sim::sweep(&options), 1),
         Err(usage) => (show_usage(&usage), 1),
     };
     outcome.unwrap_or_else(|error| {

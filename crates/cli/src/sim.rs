@@ -4,8 +4,9 @@ use std::{
     env,
     fs::File,
     io::{self, Write},
+    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::{Command, ExitCode},
+    process::{Command, ExitCode, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +14,8 @@ use clap::Args;
 use efa_fabric::{Config, Fabric, HostConfig, Profile};
 
 use crate::{
-    launch::{self, Srd},
+    agent,
+    launch::{self, Running, Srd},
     supervise::{Supervisor, end_like, not_started},
 };
 
@@ -26,7 +28,7 @@ pub struct SimOptions {
     /// Use the software device instead of this machine's NICs
     #[arg(long)]
     pub sim: bool,
-    /// The kind of NIC, or one for each host: v1, v1-read, v2, v3, v4, send-only or read-only
+    /// The kind of NIC, or one for each host: v1, v1-read, v2, v3, v4, send-only, read-only or harsh
     #[arg(long, requires = "sim", value_delimiter = ',', default_value = "v3")]
     profile: Vec<Profile>,
     /// Hosts on the fabric [default: 2, or one for each profile]
@@ -35,7 +37,7 @@ pub struct SimOptions {
     /// NICs of each host
     #[arg(long, requires = "sim", value_name = "N", default_value_t = 1)]
     nics: usize,
-    /// The host to run on; a launcher can move a process by setting EFA_SIM_HOST
+    /// The host to run on; `efa-rsh hostN COMMAND`, or EFA_SIM_HOST=N, starts a process on another
     #[arg(long, requires = "sim", value_name = "N", default_value_t = 0)]
     pub host: usize,
     /// Deliver and complete requests in a random order, as the real fabric does
@@ -74,6 +76,7 @@ impl SimOptions {
             Some(name) => Fabric::share(name, &config)?,
             None => Fabric::create(&config)?,
         };
+        let sweeper = start_sweeper(&fabric)?;
         let mut command = prepare(&fabric)?;
         let counters = self.counters.as_ref().map(|file| output(file.as_deref())).transpose()?;
         let status = match supervisor.run(&mut command) {
@@ -84,7 +87,7 @@ impl SimOptions {
             output.write_all(counters_text(&fabric)?.as_bytes()).context("cannot write the counters")?;
         }
         let violations = fabric.violations();
-        drop(fabric);
+        drop((sweeper, fabric));
         for violation in &violations {
             complain!("device violation: {violation}");
         }
@@ -130,6 +133,23 @@ impl SimOptions {
         config.limits.queue_pairs = self.queue_pairs.unwrap_or(config.limits.queue_pairs);
         Ok(config)
     }
+}
+
+#[derive(Args)]
+pub struct SweepOptions {
+    fabric: PathBuf,
+}
+
+/// Starts the process that removes the fabric if this one is killed. Its own group spares it the same signal.
+fn start_sweeper(fabric: &Fabric) -> Result<Running> {
+    let mut command = agent::command("sweep")?;
+    command.arg(fabric.path()).current_dir("/").process_group(0);
+    Running::start(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()))
+}
+
+pub fn sweep(options: &SweepOptions) -> Result<ExitCode> {
+    efa_fabric::remove_when_unused(&options.fabric)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn output(file: Option<&Path>) -> Result<Box<dyn Write>> {

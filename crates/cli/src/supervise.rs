@@ -2,12 +2,16 @@
 
 use std::{
     io,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::{
+        fd::AsFd,
+        unix::process::{CommandExt, ExitStatusExt},
+    },
     process::{Command, ExitCode, ExitStatus},
 };
 
 use nix::{
     libc::SI_KERNEL,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
         prctl,
         signal::{self, SigHandler, SigSet, SigmaskHow, Signal},
@@ -35,13 +39,17 @@ impl Supervisor {
     }
 
     pub fn run(&self, command: &mut Command) -> io::Result<ExitStatus> {
-        let mask = self.inherited_mask;
+        // What came before the child was there, the child raises itself, and so never starts the command.
+        let (mask, early) = (self.inherited_mask, self.take_pending()?);
         let before_exec = move || {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
-            Ok(mask.thread_set_mask()?)
+            mask.thread_set_mask()?;
+            Ok(early.iter().try_for_each(|&signal| signal::raise(signal))?)
         };
-        // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+        // SAFETY: the closure only makes system calls, and neither allocates nor takes a lock.
         let mut child = unsafe { command.pre_exec(before_exec) }.spawn()?;
+        let pid = Pid::from_raw(child.id() as i32);
+        self.take_pending()?.into_iter().try_for_each(|signal| signal::kill(pid, signal))?;
         loop {
             if let Some(status) = child.try_wait()? {
                 return Ok(status);
@@ -51,9 +59,20 @@ impl Supervisor {
             // The terminal sends these two to the child as well.
             let typed = received.ssi_code == SI_KERNEL && matches!(signal, Signal::SIGINT | Signal::SIGQUIT);
             if signal != Signal::SIGCHLD && !typed {
-                signal::kill(Pid::from_raw(child.id() as i32), signal)?;
+                signal::kill(pid, signal)?;
             }
         }
+    }
+
+    /// The signals for the command that have arrived so far.
+    fn take_pending(&self) -> io::Result<Vec<Signal>> {
+        let mut pending = Vec::new();
+        while poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? > 0 {
+            let Some(received) = self.signals.read_signal()? else { break };
+            pending.push(Signal::try_from(received.ssi_signo as i32)?);
+        }
+        pending.retain(|&signal| signal != Signal::SIGCHLD);
+        Ok(pending)
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Config, Counters, Error, FABRIC_VARIABLE, Fault, FaultId, HOST_VARIABLE, Limits, NicId, QueuePair,
-    directory::Directory,
+    directory::{self, Directory},
     topology,
     wire::{End, Log, Peers, Route, Shared, Tables, qp_state},
 };
@@ -69,7 +69,7 @@ impl Fabric {
             return Err(Error::Invalid(format!("`{name}` cannot name a software fabric; {rule}")));
         }
         config.validate()?;
-        let path = Directory::named(name).map_err(files_error(&env::temp_dir()))?;
+        let path = Directory::named(name).map_err(files_error(&directory::parent()))?;
         loop {
             if let Some(directory) = Directory::join(&path).map_err(files_error(&path))? {
                 let fabric = Self::own(directory)?;
@@ -94,7 +94,7 @@ impl Fabric {
 
     fn build(config: &Config) -> Result<Directory, Error> {
         config.validate()?;
-        let directory = Directory::create().map_err(files_error(&env::temp_dir()))?;
+        let directory = Directory::create().map_err(files_error(&directory::parent()))?;
         let path = directory.path();
         let shared = topology::write(path, config).and_then(|()| Shared::create(path, config));
         let shared = shared.map_err(files_error(path))?;

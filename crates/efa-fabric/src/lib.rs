@@ -28,6 +28,7 @@ mod error;
 mod fabric;
 mod fault;
 mod names;
+pub mod node;
 mod profile;
 pub mod topology;
 #[doc(hidden)]
@@ -39,6 +40,7 @@ pub use config::{Config, HostConfig, Limits, OnViolation, Stepping};
 pub use counters::Counters;
 pub use detained::{Collect, Detained, Detention, Station};
 pub use device::Device;
+pub use directory::remove_when_unused;
 pub use error::Error;
 pub use fabric::{CapturedEntry, Fabric, Packet};
 pub use fault::{Fault, FaultId, Operation};

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Config, NicId};
+use crate::{Config, NicId, node};
 
 /// The PCI domain of every mock device, which keeps them apart from the machine's own.
 pub const PCI_DOMAIN: &str = "00ef";
@@ -31,7 +31,7 @@ pub fn gpu_address(gpu: usize) -> String {
 
 /// What stands for `/sys` on a host of the fabric in `directory`.
 pub fn sysfs_root(directory: &Path, host: usize) -> PathBuf {
-    directory.join(format!("host{host}"))
+    directory.join(node::name(host))
 }
 
 fn root_bus(switch: usize) -> usize {
@@ -164,6 +164,9 @@ pub(crate) fn write(directory: &Path, config: &Config) -> io::Result<()> {
         (0..host.nics).try_for_each(|index| tree.nic(NicId::new(number, index)))?;
         for switch in 0..tree.switches {
             tree.pci_device(switch, NICS_PER_SWITCH, [0x1d0f, 0xffff, 0x03_0200])?;
+        }
+        if config.hosts.len() > 1 {
+            node::write(&tree.root)?;
         }
     }
     Ok(())

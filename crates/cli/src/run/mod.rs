@@ -1,6 +1,7 @@
 //! `ucx-srd run`.
 
 pub mod defaults;
+pub mod rsh;
 
 use std::{
     env,
@@ -62,12 +63,20 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
 
     // The tools of the UCX that `make` installed are found where the system has none.
     let tools = Path::new(env!("SRD_UCX_PREFIX")).join("bin");
-    let path = launch::path_list("PATH");
-    if tools.is_dir() && !path.is_empty() && !path.contains(&tools) {
-        let mut extended = env::var_os("PATH").unwrap_or_default();
-        extended.push(":");
-        extended.push(tools);
-        command.env("PATH", extended);
+    if tools.is_dir() {
+        extend_path(&mut command, &tools);
+    }
+    if let Some(fabric) = fabric.filter(|fabric| fabric.config().hosts.len() > 1) {
+        rsh::offer(&mut command, fabric)?;
     }
     Ok(command)
+}
+
+/// Adds a directory to the end of the command's `PATH`. With no `PATH`, the default one stays in force.
+fn extend_path(command: &mut Command, directory: &Path) {
+    let Some(mut path) = launch::variable(command, "PATH").filter(|path| !path.is_empty()) else { return };
+    if !env::split_paths(&path).any(|entry| entry == directory) {
+        path.extend([":".as_ref(), directory.as_os_str()]);
+        command.env("PATH", path);
+    }
 }

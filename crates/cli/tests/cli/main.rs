@@ -3,6 +3,7 @@
 mod doctor;
 mod run;
 mod selftest;
+mod sim;
 
 use std::{
     env, fs,

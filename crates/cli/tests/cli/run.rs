@@ -25,7 +25,7 @@ fn environment(command: &mut Command) -> HashMap<String, String> {
 }
 
 /// Starts a script that prints one line and then waits for its input to close.
-fn start(command: &mut Command, script: &str) -> (Child, String) {
+pub fn start(command: &mut Command, script: &str) -> (Child, String) {
     let mut child =
         command.args(["sh", "-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let mut line = String::new();

@@ -12,7 +12,7 @@ use std::{
 use efa_fabric::{FABRIC_VARIABLE, HOST_VARIABLE, NicId};
 use rustix::io::Errno;
 
-use super::{describe_device, export, finish};
+use super::{describe_device, export, finish, interfaces};
 use crate::{
     complain,
     kernel::Driver,
@@ -98,7 +98,7 @@ export!(ioctl: (fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int =
     if is_command(fd) {
         finish(with_driver(|driver| driver.ioctl(fd, request as u32, argument.cast())).map(|()| 0))
     } else {
-        libc::syscall(libc::SYS_ioctl, fd, request, argument) as c_int
+        interfaces::ioctl(fd, request, argument)
     }
 );
 export!(close: (fd: c_int) -> c_int = {

@@ -4,6 +4,8 @@
 //! among them: UCX and Open MPI patch over it, so the command descriptor is a real memfd.
 
 mod descriptors;
+mod interfaces;
+mod node;
 mod paths;
 mod threads;
 mod ucx;
@@ -47,3 +49,15 @@ macro_rules! export {
     )+};
 }
 use export;
+
+/// The function of this name and type that ours hides. For use where `unsafe` is allowed.
+macro_rules! next {
+    ($name:literal, fn $parameters:tt -> $result:ty) => {{
+        type Function = unsafe extern "C-unwind" fn $parameters -> $result;
+        static NEXT: std::sync::OnceLock<Function> = std::sync::OnceLock::new();
+        *NEXT.get_or_init(|| {
+            std::mem::transmute::<*mut libc::c_void, Function>(libc::dlsym(libc::RTLD_NEXT, $name.as_ptr()))
+        })
+    }};
+}
+use next;

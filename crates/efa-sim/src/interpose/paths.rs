@@ -1,16 +1,15 @@
-//! Calls that take a path: `/dev/infiniband`, and the parts of `/sys` that UCX reads without
-//! regard to `SYSFS_PATH`.
+//! Calls that take a path: `/dev/infiniband`, the parts of `/sys` that UCX reads without regard to
+//! `SYSFS_PATH`, and what tells one node from another.
 
 use std::{
-    ffi::{CStr, CString, OsStr, c_char, c_int},
+    ffi::{CStr, CString, OsStr, c_char, c_int, c_void},
     os::unix::ffi::OsStrExt,
-    sync::OnceLock,
 };
 
-use efa_fabric::topology::PCI_DOMAIN;
+use efa_fabric::{node, topology::PCI_DOMAIN};
 use libc::{AT_FDCWD, mode_t};
 
-use super::{describe_device, descriptors, export, finish};
+use super::{describe_device, descriptors, export, finish, next, node::own_name};
 use crate::process::placement;
 
 unsafe extern "C-unwind" {
@@ -32,6 +31,15 @@ fn is_mock_sysfs(below_sys: &[u8]) -> bool {
     below_sys.starts_with(b"class/infiniband") || in_domain(b"bus/pci/devices/") || in_domain(b"devices/pci")
 }
 
+fn node_file(path: &[u8]) -> Option<&'static str> {
+    let file = match path {
+        b"/proc/sys/kernel/random/boot_id" => node::BOOT_ID,
+        b"/sys/class/net" | b"/sys/class/net/" => node::INTERFACES,
+        _ => return None,
+    };
+    own_name().map(|_| file)
+}
+
 /// # Safety
 /// `path` is null or a C string.
 unsafe fn redirect(path: *const c_char) -> Option<Redirect> {
@@ -43,6 +51,8 @@ unsafe fn redirect(path: *const c_char) -> Option<Redirect> {
         let index: usize =
             str::from_utf8(node).ok()?.trim_start_matches('/').strip_prefix("uverbs")?.parse().ok()?;
         (sysfs.join(format!("class/infiniband_verbs/uverbs{index}/dev")), Some(index))
+    } else if let Some(file) = node_file(path) {
+        (sysfs.join(file), None)
     } else {
         (sysfs.join(OsStr::from_bytes(path.strip_prefix(b"/sys/").filter(|rest| is_mock_sysfs(rest))?)), None)
     };
@@ -75,6 +85,10 @@ export!(stat, stat64: (path: *const c_char, status: *mut libc::stat) -> c_int =
     redirected(path, |path, device| describe_device(libc::fstatat(AT_FDCWD, path, status, 0), status, device))
 );
 export!(__xstat, __xstat64: (_version: c_int, path: *const c_char, status: *mut libc::stat) -> c_int = stat(path, status));
+export!(scandir, scandir64: (path: *const c_char, entries: *mut c_void, filter: *const c_void, order: *const c_void) -> c_int = {
+    let real = next!(c"scandir64", fn(*const c_char, *mut c_void, *const c_void, *const c_void) -> c_int);
+    redirected(path, |path, _| real(path, entries, filter, order))
+});
 export!(realpath: (path: *const c_char, resolved: *mut c_char) -> *mut c_char =
     resolve(path, resolved, libc::PATH_MAX as usize)
 );
@@ -87,14 +101,9 @@ export!(__realpath_chk: (path: *const c_char, resolved: *mut c_char, size: usize
 /// # Safety
 /// As for `__realpath_chk`.
 unsafe fn resolve(path: *const c_char, resolved: *mut c_char, size: usize) -> *mut c_char {
-    type Realpath = unsafe extern "C" fn(*const c_char, *mut c_char, usize) -> *mut c_char;
-    static NEXT: OnceLock<Realpath> = OnceLock::new();
-    // SAFETY: glibc defines the symbol with this signature.
-    let next = NEXT.get_or_init(|| unsafe {
-        std::mem::transmute(libc::dlsym(libc::RTLD_NEXT, c"__realpath_chk".as_ptr()))
-    });
-    // SAFETY: the caller's duty. The result is a writable C string, and only gets shorter.
+    // SAFETY: the caller's duty, and glibc's signature. The result is a writable C string, and only gets shorter.
     unsafe {
+        let next = next!(c"__realpath_chk", fn(*const c_char, *mut c_char, usize) -> *mut c_char);
         redirected(path, |real, _| {
             let result = next(real, resolved, size);
             if let Some(placement) = placement().filter(|_| real != path && !result.is_null()) {
