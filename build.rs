@@ -12,7 +12,7 @@ fn main() {
     bindgen::builder()
         .header(format!("{include}/infiniband/efadv.h"))
         .clang_arg(format!("-I{include}"))
-        .allowlist_type("(ibv|efadv)_.*")
+        .allowlist_type("(ibv|efadv)_.*|verbs_context")
         .allowlist_var("(IBV|EFADV)_.*")
         .prepend_enum_name(false)
         .derive_default(true)

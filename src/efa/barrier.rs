@@ -66,11 +66,11 @@ pub fn full() {
 pub unsafe fn store_line(target: *mut u64, words: [u64; 8]) {
     #[cfg(target_arch = "x86_64")]
     for (index, word) in words.into_iter().enumerate() {
-        // SAFETY: the caller's promise.
+        // SAFETY: this is one of the eight aligned, writable words that the caller names.
         unsafe { target.add(index).write_volatile(word) };
     }
     #[cfg(target_arch = "aarch64")]
-    // SAFETY: the caller's promise, and both types are plain bytes of one size.
+    // SAFETY: the store covers just the caller's 64 writable bytes, and both types are plain bytes of that size.
     unsafe {
         let [a, b, c, d]: [std::arch::aarch64::uint64x2_t; 4] = std::mem::transmute(words);
         asm!(

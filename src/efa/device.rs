@@ -1,135 +1,114 @@
 //! Finds EFA devices and opens one with a protection domain.
 
-use std::ffi::{CStr, OsStr, c_int};
-use std::io;
+use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
-use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
+
+use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::error::{Error, Problem};
 use super::fork::Origin;
-use super::handle::HandleCache;
-use super::info::{DeviceInfo, Queried};
-use super::library::{Library, library};
+use super::handle_cache::HandleCache;
+use super::info::{Attributes, DeviceInfo};
+use super::library::{Library, checked};
+use super::owned::Owned;
 use super::sys::*;
-use crate::proto::address::Gid;
+use crate::proto::address::{Capabilities, Gid};
 
 /// An EFA's only port.
 pub(super) const PORT: u8 = 1;
 
-/// Turns a call's null result into its error.
-pub(super) fn created<T>(result: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(result).ok_or_else(io::Error::last_os_error)
-}
-
-/// Turns a call's error number into an error.
-pub(super) fn checked(call: &'static str, result: c_int) -> Result<(), Problem> {
-    match result {
-        0 => Ok(()),
-        -1 => Err(Problem::Call(call, io::Error::last_os_error())),
-        errno => Err(Problem::Call(call, io::Error::from_raw_os_error(errno))),
-    }
-}
-
 /// The EFA devices of this host.
-pub fn devices() -> Result<Vec<DeviceInfo>, Problem> {
-    let list = DeviceList::new(library()?);
-    let described =
-        list.iter().filter_map(|(name, device)| match Context::open(list.library, device, &name) {
-            Ok((_, info)) => Some(info),
-            Err(Problem::NotFound) => None,
-            Err(problem) => {
-                tracing::debug!("{name}: {problem}");
-                None
-            }
-        });
+pub fn devices(library: &Library) -> Vec<DeviceInfo> {
+    let list = DeviceList::new(library);
+    let described = list.iter().filter_map(|listed| match listed.open() {
+        Ok((_, info)) => Some(info),
+        Err(Problem::NotFound) => None,
+        Err(problem) => {
+            tracing::debug!("{}: {problem}", listed.name);
+            None
+        }
+    });
     let mut devices: Vec<_> = described.collect();
     devices.sort_by(|a, b| (a.name.len(), &a.name).cmp(&(b.name.len(), &b.name)));
-    Ok(devices)
+    devices
 }
 
-struct DeviceList {
-    library: &'static Library,
-    list: *mut *mut ibv_device,
+struct DeviceList<'a> {
+    library: &'a Library,
+    raw: *mut *mut ibv_device,
     count: usize,
 }
 
-impl DeviceList {
-    fn new(library: &'static Library) -> Self {
+/// A device of any kind, in a list that has not been freed.
+struct Listed<'a> {
+    list: &'a DeviceList<'a>,
+    raw: *mut ibv_device,
+    name: String,
+}
+
+impl<'a> DeviceList<'a> {
+    fn new(library: &'a Library) -> Self {
         let mut count = 0;
         // SAFETY: the call only writes `count`. It gives null on a kernel without RDMA.
-        let list = unsafe { (library.ibv_get_device_list)(&mut count) };
-        Self { library, list, count: if list.is_null() { 0 } else { count as usize } }
+        let raw = unsafe { (library.ibv_get_device_list)(&mut count) };
+        Self { library, raw, count: if raw.is_null() { 0 } else { count as usize } }
     }
 
-    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
+    fn iter(&self) -> impl Iterator<Item = Listed<'_>> {
         (0..self.count).map(|index| {
             // SAFETY: the list has `count` devices, each with a terminated name.
             unsafe {
-                let device = *self.list.add(index);
-                (CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned(), device)
+                let raw = *self.raw.add(index);
+                Listed {
+                    list: self,
+                    raw,
+                    name: CStr::from_ptr((*raw).name.as_ptr()).to_string_lossy().into_owned(),
+                }
             }
         })
     }
 }
 
-impl Drop for DeviceList {
+impl Drop for DeviceList<'_> {
     fn drop(&mut self) {
-        if !self.list.is_null() {
-            // SAFETY: the list is ours, and contexts opened from it stay valid.
-            unsafe { (self.library.ibv_free_device_list)(self.list) };
+        if !self.raw.is_null() {
+            // SAFETY: no `Listed` borrows the list any more, and contexts opened from it stay valid.
+            unsafe { (self.library.ibv_free_device_list)(self.raw) };
         }
     }
 }
 
-struct Context {
-    library: &'static Library,
-    raw: NonNull<ibv_context>,
-    origin: Origin,
-}
-
-impl Context {
-    /// Opens a device of a live list, if it is an EFA.
-    fn open(
-        library: &'static Library,
-        device: *mut ibv_device,
-        name: &str,
-    ) -> Result<(Self, DeviceInfo), Problem> {
-        // SAFETY: `device` is from a list that has not been freed.
-        let raw = created(unsafe { (library.ibv_open_device)(device) })
-            .map_err(|e| Problem::Call("ibv_open_device", e))?;
-        let context = Self { library, raw, origin: Origin::here() };
-        let (mut efa, mut device, mut port, mut gid) = Default::default();
-        // SAFETY: the context is open, and each call fills a zeroed struct of the size that it is told or expects.
-        let (sysfs, gid) = unsafe {
-            if (library.efadv_query_device)(raw.as_ptr(), &mut efa, size_of::<efadv_device_attr>() as u32)
-                != 0
-            {
+impl Listed<'_> {
+    /// Opens and describes it, if it is an EFA.
+    fn open(&self) -> Result<(Owned<ibv_context>, DeviceInfo), Problem> {
+        let library = self.list.library;
+        // SAFETY: the borrow keeps the list alive, and `Device` drops a context after all that is made from it.
+        let context = unsafe { Owned::new((library.ibv_open_device)(self.raw), library.ibv_close_device) }
+            .map_err(|error| Problem::Call("ibv_open_device", error))?;
+        let (raw, (mut efa, mut device, mut port, mut gid, mut speed)) =
+            (context.as_ptr(), Default::default());
+        // SAFETY: the context is open, and each call fills a zeroed value of the size that it is told or
+        // expects. The path is a string that lasts as long as the library.
+        let (sysfs, attributes) = unsafe {
+            if (library.efadv_query_device)(raw, &mut efa, size_of::<efadv_device_attr>() as u32) != 0 {
                 return Err(Problem::NotFound);
             }
-            checked("ibv_query_device", (library.ibv_query_device)(raw.as_ptr(), &mut device))?;
-            checked("ibv_query_port", (library.ibv_query_port)(raw.as_ptr(), PORT, &mut port))?;
-            checked("ibv_query_gid", (library.ibv_query_gid)(raw.as_ptr(), PORT, 0, &mut gid))?;
-            (OsStr::from_bytes(CStr::from_ptr((library.ibv_get_sysfs_path)()).to_bytes()), Gid(gid.raw))
+            checked("ibv_query_device", (library.ibv_query_device)(raw, &mut device))?;
+            checked("ibv_query_port", (library.ibv_query_port)(raw, PORT, &mut port))?;
+            checked("ibv_query_gid", (library.ibv_query_gid)(raw, PORT, 0, &mut gid))?;
+            let answered =
+                library.ibv_query_port_speed.is_some_and(|query| query(raw, PORT.into(), &mut speed) == 0);
+            let speed = (answered && speed > 0).then_some(speed);
+            (
+                CStr::from_ptr((library.ibv_get_sysfs_path)()),
+                Attributes { device, port, efa, gid: Gid(gid.raw), speed },
+            )
         };
-        Ok((
-            context,
-            DeviceInfo::new(
-                name.into(),
-                sysfs.as_ref(),
-                &Queried { device, port, efa, gid },
-                &library.info(),
-            ),
-        ))
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if self.origin.is_here() {
-            // SAFETY: everything made from the context holds the device, and so has gone before.
-            unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
-        }
+        let sysfs = OsStr::from_bytes(sysfs.to_bytes());
+        Ok((context, DeviceInfo::new(self.name.clone(), sysfs.as_ref(), &attributes, library)))
     }
 }
 
@@ -137,56 +116,60 @@ impl Drop for Context {
 pub struct Device {
     /// What it can do.
     pub info: DeviceInfo,
-    pub(super) handles: HandleCache,
-    pd: NonNull<ibv_pd>,
-    context: Context,
+    library: &'static Library,
+    /// It starts at random, since most processes on a device create one completion queue each.
+    next_vector: AtomicU32,
+    // These three are dropped in this order.
+    pub(super) handles: HandleCache<Owned<ibv_ah>>,
+    pd: Owned<ibv_pd>,
+    context: Owned<ibv_context>,
 }
-
-// SAFETY: the verbs calls on a context and a protection domain are thread-safe.
-unsafe impl Send for Device {}
-// SAFETY: as above.
-unsafe impl Sync for Device {}
 
 impl Device {
     /// Opens the EFA called `name`.
-    pub fn open(name: &str) -> Result<Arc<Self>, Error> {
-        Self::open_named(name).map(Arc::new).map_err(|problem| Error { device: name.into(), problem })
+    pub fn open(library: &'static Library, name: &str) -> Result<Arc<Self>, Error> {
+        Self::open_named(library, name)
+            .map(Arc::new)
+            .map_err(|problem| Error { device: name.into(), problem })
     }
 
-    fn open_named(name: &str) -> Result<Self, Problem> {
-        let library = library()?;
+    fn open_named(library: &'static Library, name: &str) -> Result<Self, Problem> {
         prepare_for_fork(library);
         let list = DeviceList::new(library);
-        let (_, device) = list.iter().find(|(other, _)| other == name).ok_or(Problem::NotFound)?;
-        let (context, info) = Context::open(library, device, name)?;
-        // SAFETY: the context is open.
-        let pd = created(unsafe { (library.ibv_alloc_pd)(context.raw.as_ptr()) });
-        Ok(Self {
-            info,
-            handles: HandleCache::default(),
-            pd: pd.map_err(|e| Problem::Call("ibv_alloc_pd", e))?,
-            context,
-        })
+        let (context, mut info) =
+            list.iter().find(|listed| listed.name == name).ok_or(Problem::NotFound)?.open()?;
+        // SAFETY: the context is open and is dropped later, and all else in the domain holds the device.
+        let pd = unsafe { Owned::new((library.ibv_alloc_pd)(context.as_ptr()), library.ibv_dealloc_pd) }
+            .map_err(|error| Problem::Call("ibv_alloc_pd", error))?;
+        if info.capabilities == Capabilities::READ && serves_writes(library, &pd) {
+            info.served |= Capabilities::WRITE;
+        }
+        let handles = HandleCache::new(info.max_address_handles);
+        Ok(Self { info, library, next_vector: random()?.into(), handles, pd, context })
     }
 
     /// The process that opened it. No other may use or release anything of it.
-    #[inline(always)]
     pub fn origin(&self) -> Origin {
-        self.context.origin
+        self.context.origin()
     }
 
-    /// The verbs context.
-    pub fn context(&self) -> *mut ibv_context {
-        self.context.raw.as_ptr()
+    pub(super) fn context(&self) -> *mut ibv_context {
+        self.context.as_ptr()
     }
 
-    /// The protection domain.
-    pub fn pd(&self) -> *mut ibv_pd {
+    pub(super) fn pd(&self) -> *mut ibv_pd {
         self.pd.as_ptr()
     }
 
     pub(super) fn library(&self) -> &'static Library {
-        self.context.library
+        self.library
+    }
+
+    /// The interrupt vector for one more completion channel. They are taken in turn.
+    pub(super) fn next_vector(&self) -> u32 {
+        // SAFETY: the context is open, and the library sets this field only while it opens one.
+        let vectors = unsafe { (*self.context()).num_comp_vectors };
+        self.next_vector.fetch_add(1, Relaxed) % vectors.max(1) as u32
     }
 
     /// `problem`, as one of this device.
@@ -195,13 +178,21 @@ impl Device {
     }
 }
 
-impl Drop for Device {
-    fn drop(&mut self) {
-        if self.origin().is_here() {
-            // SAFETY: everything in the domain holds the device, and so has gone before.
-            unsafe { (self.library().ibv_dealloc_pd)(self.pd()) };
-        }
+/// rdma-core before 46 does not report RDMA write, but the driver grants that right only where there is such a thing.
+fn serves_writes(library: &Library, pd: &Owned<ibv_pd>) -> bool {
+    let (mut probe, access) = (Box::new(0u8), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
+    // SAFETY: the domain is open, nobody learns the key, and the region goes before the byte does.
+    unsafe {
+        let region = (library.ibv_reg_mr)(pd.as_ptr(), (&raw mut *probe).cast(), 1, access);
+        Owned::new(region, library.ibv_dereg_mr).is_ok()
     }
+}
+
+pub(super) fn random() -> Result<u32, Problem> {
+    let mut bytes = [0; 4];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|error| Problem::Call("getrandom", error.into()))?;
+    Ok(u32::from_ne_bytes(bytes))
 }
 
 /// Before Linux 5.13 a fork takes registered pages away from the parent, unless the library hides

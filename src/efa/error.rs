@@ -75,9 +75,43 @@ pub enum Problem {
     /// The device lacks something that every known EFA has.
     #[error("the device {0}, which the plugin needs; report the output of `ucx-srd doctor`")]
     Lacks(&'static str),
+    /// A queue pair in the error state did not end its requests, which bringing it back needs.
+    #[error(
+        "the queue pair has stopped, and the device does not give back {0} of its requests; see the kernel log, and \
+         restart the worker"
+    )]
+    Unflushed(u32),
+}
+
+/// Something that a queue pair was asked for and works without.
+#[derive(Debug, thiserror::Error)]
+pub enum Fallback {
+    /// It has no completion channel.
+    #[error("a worker cannot sleep on the interface, which has no completion channel: {0}")]
+    NoChannel(Problem),
+    /// It has the default service level.
+    #[error(
+        "service level 8 was refused ({0}), so the default one is used; it needs rdma-core 55 and a driver and device \
+         that have it, or else unset UCX_SRD_SL and UCX_IB_SL"
+    )]
+    DefaultServiceLevel(io::Error),
+    /// Its writes have no hint.
+    #[error(
+        "writes get no packet-rate hint, since the verbs data path needs rdma-core 64 for it; upgrade rdma-core, or unset \
+         UCX_SRD_PACKET_RATE_HINT"
+    )]
+    NoHint,
 }
 
 impl Problem {
+    /// The refusal of a queue, by a device that has `limit` queue pairs.
+    pub(super) fn of_queue(call: &'static str, error: io::Error, limit: u32) -> Self {
+        match error.raw_os_error() {
+            Some(libc::ENOMEM | libc::ENOSPC) => Self::QueuePairs { call, error, limit },
+            _ => Self::Call(call, error),
+        }
+    }
+
     /// The operating system's error number, if there is one.
     pub fn errno(&self) -> Option<i32> {
         match self {
@@ -87,6 +121,11 @@ impl Problem {
             | Self::Registration { error, .. } => error.raw_os_error(),
             _ => None,
         }
+    }
+
+    /// Whether the device has run out of what was asked for.
+    pub fn is_shortage(&self) -> bool {
+        matches!(self.errno(), Some(libc::ENOMEM | libc::ENOSPC))
     }
 }
 

@@ -1,58 +1,15 @@
-//! Address handles, one per remote device. Duplicates would be one object in the device, and
-//! destroying either would abort the requests of both, so they are shared and counted.
+//! References to address handles, and the verbs calls behind them.
 
-use std::collections::hash_map::Entry;
-use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
-use super::device::{Device, PORT, checked, created};
+use super::clock::now;
+use super::device::{Device, PORT};
 use super::error::{Error, Problem};
+use super::library::checked;
+use super::owned::Owned;
 use super::sys::*;
 use crate::proto::{self, address::Gid};
-
-struct Cached {
-    raw: NonNull<ibv_ah>,
-    number: u16,
-    references: usize,
-}
-
-#[derive(Default)]
-struct Tables {
-    by_gid: FxHashMap<Gid, Cached>,
-    by_number: FxHashMap<u16, NonNull<ibv_ah>>,
-}
-
-/// The address handles of a protection domain.
-#[derive(Default)]
-pub(super) struct HandleCache {
-    tables: Mutex<Tables>,
-    /// How many have been destroyed, each freeing its number for another.
-    destroyed: AtomicU64,
-}
-
-/// The last answer of [`HandleCache::raw`], which spares the next call the lock.
-#[derive(Default)]
-pub(super) struct Recent(Option<((u16, u64), NonNull<ibv_ah>)>);
-
-impl HandleCache {
-    fn lock(&self) -> MutexGuard<'_, Tables> {
-        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// The verbs object with this number. It lasts while the caller's reference to the handle does.
-    #[inline]
-    pub fn raw(&self, number: u16, recent: &mut Recent) -> Option<NonNull<ibv_ah>> {
-        let key = (number, self.destroyed.load(Relaxed));
-        if recent.0.is_none_or(|(known, _)| known != key) {
-            recent.0 = self.lock().by_number.get(&number).map(|&raw| (key, raw));
-        }
-        recent.0.map(|(_, raw)| raw)
-    }
-}
 
 /// A reference to an address handle.
 pub struct AddressHandle {
@@ -64,41 +21,37 @@ pub struct AddressHandle {
 impl Device {
     /// Finds or creates the address handle for a remote device. Any thread may call this.
     pub fn address_handle(self: &Arc<Self>, gid: Gid) -> Result<AddressHandle, Error> {
-        let tables = &mut *self.handles.lock();
-        let cached = match tables.by_gid.entry(gid) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                let cached = entry.insert(self.create_handle(gid).map_err(|problem| self.error(problem))?);
-                tables.by_number.insert(cached.number, cached.raw);
-                cached
-            }
-        };
-        cached.references += 1;
-        Ok(AddressHandle { device: self.clone(), gid, number: cached.number })
+        let number = self.handles.acquire(gid, now, || self.create_handle(gid));
+        Ok(AddressHandle {
+            number: number.map_err(|problem| self.error(problem))?,
+            device: self.clone(),
+            gid,
+        })
     }
 
-    /// How many address handles it has.
+    /// How many address handles are in use.
     pub fn address_handles(&self) -> usize {
-        self.handles.lock().by_gid.len()
+        self.handles.used()
     }
 
-    fn create_handle(&self, gid: Gid) -> Result<Cached, Problem> {
-        let library = self.library();
+    /// Gives back the address handles that have been unused for a while, for other processes to have.
+    /// Returns the time on the monotonic clock at which to call again. Any thread may call this.
+    pub fn expire_handles(&self) -> Option<Duration> {
+        self.origin().is_here().then(|| self.handles.expire(now()))?
+    }
+
+    fn create_handle(&self, gid: Gid) -> Result<(u16, Owned<ibv_ah>), Problem> {
+        let (library, limit) = (self.library(), self.info.max_address_handles);
         let mut attr = ibv_ah_attr { is_global: 1, port_num: PORT, ..Default::default() };
         attr.grh.dgid.raw = gid.0;
+        // SAFETY: the domain is open, and the device drops its cache, where the handle goes, first.
+        let handle =
+            unsafe { Owned::new((library.ibv_create_ah)(self.pd(), &mut attr), library.ibv_destroy_ah) }
+                .map_err(|error| Problem::AddressHandle { gid, error, limit })?;
         let mut efa = efadv_ah_attr::default();
-        // SAFETY: the domain is open, the query is told its struct's size, and a new handle is unused.
-        unsafe {
-            let limit = self.info.max_address_handles;
-            let raw = created((library.ibv_create_ah)(self.pd(), &mut attr));
-            let raw = raw.map_err(|error| Problem::AddressHandle { gid, error, limit })?;
-            checked(
-                "efadv_query_ah",
-                (library.efadv_query_ah)(raw.as_ptr(), &mut efa, size_of_val(&efa) as u32),
-            )
-            .inspect_err(|_| _ = (library.ibv_destroy_ah)(raw.as_ptr()))?;
-            Ok(Cached { raw, number: efa.ahn, references: 0 })
-        }
+        // SAFETY: the handle is live, and the query is told its struct's size.
+        let result = unsafe { (library.efadv_query_ah)(handle.as_ptr(), &mut efa, size_of_val(&efa) as u32) };
+        checked("efadv_query_ah", result).map(|()| (efa.ahn, handle))
     }
 }
 
@@ -110,24 +63,56 @@ impl proto::AddressHandle for AddressHandle {
 
 impl Clone for AddressHandle {
     fn clone(&self) -> Self {
-        self.device.handles.lock().by_gid.entry(self.gid).and_modify(|cached| cached.references += 1);
+        self.device.handles.share(self.gid);
         Self { device: self.device.clone(), ..*self }
     }
 }
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        if !self.device.origin().is_here() {
-            return;
+        if self.device.origin().is_here() {
+            self.device.handles.release(self.gid, now);
         }
-        let tables = &mut *self.device.handles.lock();
-        let Entry::Occupied(mut entry) = tables.by_gid.entry(self.gid) else { return };
-        entry.get_mut().references -= 1;
-        if entry.get().references == 0 {
-            tables.by_number.remove(&self.number);
-            self.device.handles.destroyed.fetch_add(1, Relaxed);
-            // SAFETY: that was the last reference, and the lock keeps anyone from making a duplicate meanwhile.
-            unsafe { (self.device.library().ibv_destroy_ah)(entry.remove().raw.as_ptr()) };
+    }
+}
+
+/// While one of these lives, the device keeps unused address handles.
+pub(super) struct HandleKeeper(Arc<Device>);
+
+impl HandleKeeper {
+    pub fn new(device: &Arc<Device>) -> Self {
+        device.handles.add_keeper();
+        Self(device.clone())
+    }
+}
+
+impl Drop for HandleKeeper {
+    fn drop(&mut self) {
+        if self.0.origin().is_here() {
+            self.0.handles.remove_keeper(now());
         }
+    }
+}
+
+/// Finds the verbs object for a handle's number. It remembers its last answer, which spares it the lock.
+pub(super) struct HandleLookup {
+    device: Arc<Device>,
+    last: Option<((u16, u64), *mut ibv_ah)>,
+}
+
+impl HandleLookup {
+    pub fn new(device: &Arc<Device>) -> Self {
+        Self { device: device.clone(), last: None }
+    }
+
+    /// The object lasts while the caller's reference to the handle does.
+    #[inline]
+    pub fn find(&mut self, number: u16) -> Option<*mut ibv_ah> {
+        let handles = &self.device.handles;
+        let key = (number, handles.retired());
+        if self.last.is_none_or(|(known, _)| known != key) {
+            self.last = handles.inspect(number, |handle| (key, handle.as_ptr()));
+        }
+        self.last.map(|(_, raw)| raw)
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use efa_io::sq::{NARROW_INLINE, WIDE_INLINE};
 
-use super::library::LibraryInfo;
+use super::library::Library;
 use super::sys::*;
 use crate::proto::address::{Capabilities, Gid};
 
@@ -24,6 +24,8 @@ pub struct DeviceInfo {
     pub bandwidth: f64,
     /// The RDMA that it has.
     pub capabilities: Capabilities,
+    /// The RDMA that peers can do to it. Once it is open, that may be more than the library knows of.
+    pub served: Capabilities,
     /// Most bytes in a send.
     pub max_segment: u16,
     /// Most bytes in an RDMA.
@@ -53,18 +55,20 @@ pub struct DeviceInfo {
 }
 
 /// What the library says about a device.
-pub(super) struct Queried {
+pub(super) struct Attributes {
     pub device: ibv_device_attr,
     pub port: ibv_port_attr,
     pub efa: efadv_device_attr,
     pub gid: Gid,
+    /// In units of 100 Mb/s, if library and driver can tell.
+    pub speed: Option<u64>,
 }
 
-const FIRST_GENERATION: u32 = 0xefa0;
+const FIRST_SERIES: u32 = 0xefa0;
 
 impl DeviceInfo {
-    pub(super) fn new(name: String, sysfs: &Path, queried: &Queried, library: &LibraryInfo) -> Self {
-        let Queried { device, port, efa, gid } = queried;
+    pub(super) fn new(name: String, sysfs: &Path, attributes: &Attributes, library: &Library) -> Self {
+        let Attributes { device, port, efa, gid, speed } = attributes;
         let has = |cap| efa.device_caps & cap != 0;
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::READ, has(EFADV_DEVICE_ATTR_CAPS_RDMA_READ));
@@ -72,20 +76,24 @@ impl DeviceInfo {
 
         let standard_inline = usize::from(efa.inline_buf_size).min(NARROW_INLINE);
         let wide_inline =
-            if library.wide_entries { usize::from(efa.inline_buf_size_ex).min(WIDE_INLINE) } else { 0 };
+            if library.has_wide_entries() { usize::from(efa.inline_buf_size_ex).min(WIDE_INLINE) } else { 0 };
         let pci_path = sysfs.join("class/infiniband").join(&name).join("device").canonicalize().ok();
         let p2p = pci_path.as_ref().and_then(|path| fs::read_to_string(path.join("p2p")).ok());
         Self {
             gid: *gid,
             pci_id: device.vendor_part_id,
-            bandwidth: link_bandwidth(port.active_width, port.active_speed),
+            bandwidth: speed.map_or_else(
+                || lane_bandwidth(port.active_width, port.active_speed),
+                |speed| speed as f64 * 1e8 / 8.0,
+            ),
             capabilities,
+            served: capabilities,
             max_segment: port.max_msg_sz.min(u16::MAX.into()) as u16,
             max_rdma: efa.max_rdma_size,
             standard_inline,
             max_inline: standard_inline.max(wide_inline),
             // The first generation splits a completion queue into rings of which the library shows one.
-            direct_rings: library.direct_rings && device.vendor_part_id != FIRST_GENERATION,
+            direct_rings: library.has_direct_rings() && device.vendor_part_id != FIRST_SERIES,
             finite_retry: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY),
             reports_senders: has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID),
             cuda_addresses: p2p.is_some_and(|text| text.starts_with("NVIDIA"))
@@ -101,8 +109,8 @@ impl DeviceInfo {
     }
 
     /// The last digit of the PCI id: 0 for the first generation.
-    pub fn generation(&self) -> u8 {
-        self.pci_id.wrapping_sub(FIRST_GENERATION) as u8
+    pub fn series(&self) -> u8 {
+        self.pci_id.wrapping_sub(FIRST_SERIES) as u8
     }
 
     /// The CPUs near the device, as a bit mask in 64-bit words, lowest first.
@@ -111,8 +119,8 @@ impl DeviceInfo {
     }
 }
 
-/// The driver gives its speed as the InfiniBand lanes and lane speed that come nearest.
-fn link_bandwidth(width: u8, speed: u8) -> f64 {
+/// Every driver gives its speed as InfiniBand lanes and a lane speed, rounded down and to at most 400 Gb/s in r3.1.0.
+fn lane_bandwidth(width: u8, speed: u8) -> f64 {
     let lanes = match width {
         2 => 4.0,
         4 => 8.0,
@@ -153,7 +161,7 @@ mod tests {
 
     #[test]
     fn link_speed_is_lanes_times_lane_speed() {
-        assert_eq!(link_bandwidth(2, 32), 12.5e9);
-        assert_eq!(link_bandwidth(4, 64), 50e9);
+        assert_eq!(lane_bandwidth(2, 32), 12.5e9);
+        assert_eq!(lane_bandwidth(4, 64), 50e9);
     }
 }

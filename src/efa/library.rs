@@ -2,28 +2,27 @@
 //! machine without it, or bring in an older copy ahead of the one that UCX uses.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
-use once_cell::sync::OnceCell;
-use uct_abi::loader;
 
 use super::error::Problem;
 use super::sys::*;
 
-const LIBEFA: &str = "libefa.so.1";
-
 macro_rules! functions {
     (required { $($name:ident: $type:ty,)* } optional { $($newer:ident: $newer_type:ty,)* }) => {
         /// libefa and the libibverbs that it is registered with.
-        pub(super) struct Library {
-            $(pub $name: $type,)*
-            $(pub $newer: Option<$newer_type>,)*
+        pub struct Library {
+            $(pub(super) $name: $type,)*
+            $(pub(super) $newer: Option<$newer_type>,)*
             _handle: Handle,
         }
 
         impl Library {
-            fn resolve(handle: Handle) -> Result<Self, libloading::Error> {
+            /// # Safety
+            /// `handle` is libefa's.
+            unsafe fn resolve(handle: Handle) -> Result<Self, libloading::Error> {
                 // SAFETY: each symbol has this type in rdma-core's headers, and the handle is kept.
                 unsafe {
                     Ok(Self {
@@ -58,9 +57,9 @@ functions! {
         ibv_destroy_comp_channel: unsafe extern "C" fn(*mut ibv_comp_channel) -> c_int,
         ibv_get_cq_event: unsafe extern "C" fn(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int,
         ibv_ack_cq_events: unsafe extern "C" fn(*mut ibv_cq, c_uint),
-        ibv_create_cq: unsafe extern "C" fn(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq,
         ibv_destroy_cq: unsafe extern "C" fn(*mut ibv_cq) -> c_int,
         ibv_modify_qp: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int,
+        ibv_query_qp: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_qp_attr, c_uint, *mut ibv_qp_init_attr) -> c_int,
         ibv_destroy_qp: unsafe extern "C" fn(*mut ibv_qp) -> c_int,
         ibv_qp_to_qp_ex: unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex,
         efadv_query_device: unsafe extern "C" fn(*mut ibv_context, *mut efadv_device_attr, u32) -> c_int,
@@ -71,74 +70,54 @@ functions! {
     optional {
         ibv_is_fork_initialized: unsafe extern "C" fn() -> ibv_fork_status,
         ibv_reg_dmabuf_mr: unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr,
+        ibv_query_port_speed: unsafe extern "C" fn(*mut ibv_context, u32, *mut u64) -> c_int,
+        efadv_cq_from_ibv_cq_ex: unsafe extern "C" fn(*mut ibv_cq_ex) -> *mut efadv_cq,
+        efadv_qp_from_ibv_qp_ex: unsafe extern "C" fn(*mut ibv_qp_ex) -> *mut efadv_qp,
         efadv_create_cq:
-            unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut efadv_cq_init_attr, u32) -> *mut ibv_cq,
+            unsafe extern "C" fn(*mut ibv_context, *mut ibv_cq_init_attr_ex, *mut efadv_cq_init_attr, u32) -> *mut ibv_cq_ex,
         efadv_query_qp_wqs: unsafe extern "C" fn(*mut ibv_qp, *mut efadv_wq_attr, *mut efadv_wq_attr, u32) -> c_int,
         efadv_query_cq: unsafe extern "C" fn(*mut ibv_cq, *mut efadv_cq_attr, u32) -> c_int,
         efadv_get_max_sq_depth: unsafe extern "C" fn(*mut ibv_context, *mut efadv_sq_depth_attr, u32) -> c_int,
     }
 }
 
-/// The rdma-core in use.
-#[derive(Clone, Debug)]
-pub struct LibraryInfo {
-    /// libefa's file.
-    pub path: PathBuf,
-    /// It hands out the rings (rdma-core 59).
-    pub direct_rings: bool,
-    /// It creates wide entries (rdma-core 63).
-    pub wide_entries: bool,
-}
-
-/// Opens rdma-core if need be, and describes it.
-pub fn library_info() -> Result<LibraryInfo, Problem> {
-    library().map(Library::info)
-}
-
 impl Library {
-    pub fn info(&self) -> LibraryInfo {
-        LibraryInfo {
-            path: loader::path_at(self.efadv_query_device as *const c_void).unwrap_or_default(),
-            direct_rings: self.efadv_query_qp_wqs.is_some() && self.efadv_query_cq.is_some(),
-            wide_entries: self.efadv_get_max_sq_depth.is_some(),
-        }
+    /// Loads the libefa at `path`, or finds it by that name as the dynamic loader does.
+    ///
+    /// # Safety
+    /// The file, if there is one, is rdma-core's libefa.
+    pub unsafe fn open(path: &Path) -> Result<Self, Problem> {
+        // SAFETY: the caller vouches for the file, and libefa's initialiser only registers it with libibverbs.
+        unsafe { Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL).and_then(|handle| Self::resolve(handle)) }
+            .map_err(|error| Problem::NoLibrary(error.to_string()))
+    }
+
+    /// An address inside libefa, by which the dynamic loader can name its file.
+    pub fn address(&self) -> *const c_void {
+        self.efadv_query_device as *const c_void
+    }
+
+    /// Whether it hands out the rings (rdma-core 59).
+    pub fn has_direct_rings(&self) -> bool {
+        self.efadv_query_qp_wqs.is_some() && self.efadv_query_cq.is_some()
+    }
+
+    /// Whether it creates wide entries (rdma-core 63).
+    pub fn has_wide_entries(&self) -> bool {
+        self.efadv_get_max_sq_depth.is_some()
+    }
+
+    /// Whether it can put hints into the entries that it builds (rdma-core 64).
+    pub(super) fn has_hints(&self) -> bool {
+        self.efadv_qp_from_ibv_qp_ex.is_some()
     }
 }
 
-pub(super) fn library() -> Result<&'static Library, Problem> {
-    static LIBRARY: OnceCell<Library> = OnceCell::new();
-    LIBRARY
-        .get_or_try_init(|| {
-            let library = Library::resolve(open()?)?;
-            let LibraryInfo { path, direct_rings, wide_entries } = library.info();
-            let missing = match (direct_rings, wide_entries) {
-                (false, _) => ", which has no direct rings (rdma-core 59) and no wide entries (63)",
-                (true, false) => ", which has no wide entries (rdma-core 63)",
-                (true, true) => "",
-            };
-            tracing::debug!("using {}{missing}", path.display());
-            Ok(library)
-        })
-        .map_err(|error: libloading::Error| Problem::NoLibrary(error.to_string()))
-}
-
-/// Opens rdma-core at once if UCX comes with a renamed libibverbs, as in NIXL's wheel. Were UCX's
-/// modules to load the system's copy first, its own calls would be bound to the renamed one.
-pub fn open_ahead_of_a_bundled_copy() {
-    let hosts = loader::loaded("libuct");
-    let mut neighbours = hosts.iter().filter_map(|path| path.parent()?.read_dir().ok()).flatten().flatten();
-    if neighbours.any(|file| file.file_name().as_encoded_bytes().starts_with(b"libibverbs-")) {
-        // A failure is reported when devices are listed.
-        let _ = library();
+/// Turns a call's error number into an error.
+pub(super) fn checked(call: &'static str, result: c_int) -> Result<(), Problem> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(Problem::Call(call, io::Error::last_os_error())),
+        errno => Err(Problem::Call(call, io::Error::from_raw_os_error(errno))),
     }
-}
-
-/// Prefers a libefa that is loaded, then one beside the loaded libibverbs or libuct.
-fn open() -> Result<Handle, libloading::Error> {
-    // SAFETY: libefa's initialiser only registers it with libibverbs.
-    let load = |path: &Path| unsafe { Handle::open(Some(path), RTLD_NOW | RTLD_LOCAL) };
-    let neighbours = [loader::loaded("libibverbs"), loader::loaded("libuct")].concat();
-    let mut candidates =
-        loader::loaded("libefa").into_iter().chain(neighbours.iter().map(|path| path.with_file_name(LIBEFA)));
-    candidates.find_map(|path| load(&path).ok()).map_or_else(|| load(LIBEFA.as_ref()), Ok)
 }

@@ -3,11 +3,12 @@
 use efa_io::sq::{NARROW_INLINE, NARROW_SIZE, WIDE_SIZE};
 
 use super::device::Device;
-use super::direct::CQ_DOORBELL_BATCH;
-use super::error::{Error, Problem};
+use super::error::Problem;
 use super::sys::*;
 use crate::proto::address::Capabilities;
 
+/// Completions that the direct data path takes between two writes of the doorbell that frees their places.
+pub(super) const CQ_DOORBELL_BATCH: u32 = 32;
 /// The deepest queue whose ring position and phase fit the 16-bit doorbell with room to spare.
 const MAX_DEPTH: u32 = 1 << 14;
 /// The least that a device rounds a queue up to, at a generous guess.
@@ -25,9 +26,19 @@ pub enum InlineSize {
     Max,
 }
 
+/// The class of a queue pair's traffic, with the device's number for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ServiceLevel {
+    /// No special treatment.
+    #[default]
+    Default = 0,
+    /// Ahead of other traffic.
+    LowLatency = 8,
+}
+
 /// What the user asks of a queue pair.
 #[derive(Clone, Copy, Debug)]
-pub struct Wishes {
+pub struct QueueOptions {
     /// The inline size. More than there can be is an error.
     pub inline_size: InlineSize,
     /// The send queue's depth, or as near as the device allows.
@@ -36,6 +47,14 @@ pub struct Wishes {
     pub receive_depth: u32,
     /// Drive the rings directly where that is possible.
     pub direct: bool,
+    /// Have a completion channel if the device gives one.
+    pub events: bool,
+    /// The service level, if the device takes it.
+    pub service_level: ServiceLevel,
+    /// Give small RDMA writes the packet-rate hint, if the data path can.
+    pub hint_writes: bool,
+    /// Keep address handles that fall out of use. The owner then calls [`Device::expire_handles`] now and then.
+    pub keep_handles: bool,
 }
 
 /// How a queue pair is set up.
@@ -51,39 +70,45 @@ pub struct Plan {
     pub direct: bool,
     /// RDMA writes can be inline.
     pub inline_write: bool,
+    /// The service level in use.
+    pub service_level: ServiceLevel,
+    /// Small RDMA writes get the packet-rate hint.
+    pub hint_writes: bool,
 }
 
 impl Plan {
-    /// The plan for `wishes` on `device`.
-    pub fn new(device: &Device, wishes: Wishes) -> Result<Self, Error> {
+    pub(super) fn new(device: &Device, options: &QueueOptions) -> Result<Self, Problem> {
         let info = &device.info;
         if info.standard_inline < NARROW_INLINE {
-            return Err(device.error(Problem::Lacks("has no room for 32 inline bytes")));
+            return Err(Problem::Lacks("has no room for 32 inline bytes"));
         }
-        let inline_size = match wishes.inline_size {
+        let inline_size = match options.inline_size {
             InlineSize::Standard => info.standard_inline,
             InlineSize::Max => info.max_inline,
             InlineSize::Bytes(asked) if asked <= info.max_inline => asked,
             InlineSize::Bytes(asked) => {
-                return Err(device.error(Problem::InlineSize { asked, limit: info.max_inline }));
+                return Err(Problem::InlineSize { asked, limit: info.max_inline });
             }
         };
         // The library takes the inline-write flag on any device with RDMA write, so that proves nothing.
         let inline_write = inline_size > NARROW_INLINE && info.capabilities.contains(Capabilities::WRITE);
+        let direct = options.direct && info.direct_rings;
         let mut plan = Self {
             inline_size,
             send_depth: 0,
             receive_depth: 0,
-            direct: wishes.direct && info.direct_rings,
+            direct,
             inline_write,
+            service_level: options.service_level,
+            hint_writes: options.hint_writes && (direct || device.library().has_hints()),
         };
 
         let floor_power = |depth: u32| 1 << depth.max(1).ilog2();
         let half_of_completions = floor_power(info.max_completions) / 2;
         let send_limit = floor_power(plan.max_send_depth(device)).min(MAX_DEPTH).min(half_of_completions / 2);
         let receive_limit = floor_power(info.max_receive_depth).min(MAX_DEPTH).min(half_of_completions);
-        plan.send_depth = wishes.send_depth.min(send_limit) as u16;
-        plan.receive_depth = wishes.receive_depth.min(receive_limit) as u16;
+        plan.send_depth = options.send_depth.min(send_limit) as u16;
+        plan.receive_depth = options.receive_depth.min(receive_limit) as u16;
         Ok(plan)
     }
 

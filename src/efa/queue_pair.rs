@@ -1,17 +1,15 @@
-//! Creates an SRD queue pair with its completion queue and channel, and brings it up.
+//! Creates an SRD queue pair with its completion queue, and moves it between states.
 
 use std::io;
-use std::os::fd::BorrowedFd;
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::rand::{GetRandomFlags, getrandom};
-
-use super::device::{Device, PORT, checked, created};
-use super::error::{Error, Problem};
-use super::library::Library;
-use super::plan::Plan;
+use super::completion_queue::CompletionQueue;
+use super::device::{Device, PORT, random};
+use super::error::{Error, Fallback, Problem};
+use super::handle::HandleKeeper;
+use super::library::checked;
+use super::owned::Owned;
+use super::plan::{Plan, QueueOptions, ServiceLevel};
 use super::sys::*;
 use crate::proto::address::{Capabilities, Identity};
 use crate::proto::wire::QKEYS;
@@ -21,32 +19,54 @@ const RNR_RETRIES: u8 = 3;
 
 /// A queue pair that is ready to send. Its completion queue dies with it, so no completion is stale.
 pub struct QueuePair {
-    pub(super) qp: *mut ibv_qp,
-    pub(super) cq: *mut ibv_cq,
-    /// Null if the device has no events.
-    channel: *mut ibv_comp_channel,
-    pub(super) device: Arc<Device>,
-    /// A completion has the GID of a sender without an address handle.
-    pub(super) reports_senders: bool,
+    /// First, so that it is destroyed before all that it uses.
+    raw: Owned<ibv_qp>,
+    completions: CompletionQueue,
+    _keeper: Option<HandleKeeper>,
+    device: Arc<Device>,
     identity: Identity,
+    plan: Plan,
+    /// Entries in the send queue's ring, a power of two.
+    send_ring: u32,
+    fallbacks: Vec<Fallback>,
 }
 
 impl QueuePair {
     /// Creates one with a random qkey.
-    pub fn new(device: &Arc<Device>, plan: &Plan) -> Result<Self, Error> {
-        let identity = Identity { gid: device.info.gid, qp: 0, qkey: 0 };
-        let null = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-        let mut pair = Self {
-            qp: null.0,
-            cq: null.1,
-            channel: null.2,
+    pub fn new(device: &Arc<Device>, options: &QueueOptions) -> Result<Box<Self>, Error> {
+        Self::create(device, options).map(Box::new).map_err(|problem| device.error(problem))
+    }
+
+    fn create(device: &Arc<Device>, options: &QueueOptions) -> Result<Self, Problem> {
+        let (mut plan, mut fallbacks) = (Plan::new(device, options)?, Vec::new());
+        fallbacks.extend((plan.hint_writes != options.hint_writes).then_some(Fallback::NoHint));
+        let completions = CompletionQueue::new(device, &plan, options.events, &mut fallbacks)?;
+        let created = create_qp(device, &completions, &plan).or_else(|error| {
+            if std::mem::take(&mut plan.service_level) == ServiceLevel::Default {
+                return Err(error);
+            }
+            fallbacks.push(Fallback::DefaultServiceLevel(error));
+            create_qp(device, &completions, &plan)
+        });
+        let (raw, send_ring) = created
+            .map_err(|error| Problem::of_queue("efadv_create_qp_ex", error, device.info.max_queue_pairs))?;
+        // SAFETY: the library has just returned this struct, filled in.
+        let qp = unsafe { (*raw.as_ptr()).qp_num } as u16;
+        let pair = Self {
+            identity: Identity {
+                gid: device.info.gid,
+                qp,
+                qkey: QKEYS.start + random()? % QKEYS.len() as u32,
+            },
+            raw,
+            completions,
+            _keeper: options.keep_handles.then(|| HandleKeeper::new(device)),
             device: device.clone(),
-            reports_senders: false,
-            identity,
+            plan,
+            send_ring,
+            fallbacks,
         };
-        let steps = pair.create_cq(plan).and_then(|()| pair.create_qp(plan)).and_then(|()| pair.bring_up());
-        steps.map_err(|problem| device.error(problem))?;
-        Ok(pair)
+        pair.bring_up().map(|()| pair)
     }
 
     /// What peers know it by.
@@ -54,173 +74,112 @@ impl QueuePair {
         self.identity
     }
 
-    /// The descriptor that an armed completion queue makes readable, if the device has events.
-    pub(super) fn channel(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the channel and its descriptor live as long as we do.
-        NonNull::new(self.channel).map(|channel| unsafe { BorrowedFd::borrow_raw(channel.as_ref().fd) })
+    /// How it has been set up.
+    pub fn plan(&self) -> Plan {
+        self.plan
     }
 
-    /// Reads and acknowledges the events in the channel. Returns how many.
-    pub(super) fn take_events(&self) -> u32 {
-        let library = self.device.library();
-        let (mut cq, mut context, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: the channel does not block, and its events are all for our completion queue.
-        unsafe {
-            while !self.channel.is_null()
-                && (library.ibv_get_cq_event)(self.channel, &mut cq, &mut context) == 0
-            {
-                (library.ibv_ack_cq_events)(self.cq, 1);
-                count += 1;
-            }
-        }
-        count
+    /// What it was asked for and did not get.
+    pub fn fallbacks(&self) -> &[Fallback] {
+        &self.fallbacks
     }
 
-    fn exhausted(&self, call: &'static str, error: io::Error) -> Problem {
-        match error.raw_os_error() {
-            Some(libc::ENOMEM | libc::ENOSPC) => {
-                Problem::QueuePairs { call, error, limit: self.device.info.max_queue_pairs }
-            }
-            _ => Problem::Call(call, error),
-        }
+    pub(super) fn as_ptr(&self) -> *mut ibv_qp {
+        self.raw.as_ptr()
     }
 
-    /// Creates the completion queue, with a channel if device and data path can use one.
-    fn create_cq(&mut self, plan: &Plan) -> Result<(), Problem> {
-        let (library, context) = (self.device.library(), self.device.context());
-        let entries = plan.completions().min(self.device.info.max_completions);
-        let create_with_senders =
-            library.efadv_create_cq.filter(|_| plan.direct && self.device.info.reports_senders);
-        self.reports_senders = create_with_senders.is_some();
-        // SAFETY: the context is open, and the queue and its channel are destroyed only while unused.
-        let cq = unsafe {
-            let channel = created((library.ibv_create_comp_channel)(context));
-            self.channel = channel.map_err(|error| Problem::Call("ibv_create_comp_channel", error))?.as_ptr();
-            let create = |channel| {
-                let Some(create) = create_with_senders else {
-                    return created((library.ibv_create_cq)(
-                        context,
-                        entries as i32,
-                        ptr::null_mut(),
-                        channel,
-                        0,
-                    ));
-                };
-                let mut attr = ibv_cq_init_attr_ex { cqe: entries, channel, ..Default::default() };
-                let mut efa =
-                    efadv_cq_init_attr { wc_flags: EFADV_WC_EX_WITH_SGID.into(), ..Default::default() };
-                created(create(context, &mut attr, &mut efa, size_of_val(&efa) as u32))
-            };
-            let cq = create(self.channel);
-            // With a channel the queue has a doorbell, which rdma-core 59 keeps from the direct engine.
-            let unusable = match &cq {
-                Ok(cq) => {
-                    plan.direct && query_cq(library, cq.as_ptr()).is_some_and(|attr| attr.doorbell.is_null())
-                }
-                Err(error) => error.raw_os_error() == Some(libc::EOPNOTSUPP),
-            };
-            if unusable {
-                _ = cq.map(|cq| (library.ibv_destroy_cq)(cq.as_ptr()));
-                (library.ibv_destroy_comp_channel)(std::mem::take(&mut self.channel));
-                create(ptr::null_mut())
-            } else {
-                cq
-            }
-        };
-        self.cq = cq.map_err(|error| self.exhausted("ibv_create_cq", error))?.as_ptr();
-        let unblocked = self.channel().map_or(Ok(()), |fd| fcntl_setfl(fd, OFlags::NONBLOCK));
-        unblocked.map_err(|error| Problem::Call("fcntl", error.into()))
+    pub(super) fn completions(&self) -> &CompletionQueue {
+        &self.completions
     }
 
-    fn create_qp(&mut self, plan: &Plan) -> Result<(), Problem> {
-        let has =
-            |capability, flag| if self.device.info.capabilities.contains(capability) { flag } else { 0 };
-        let operations = IBV_QP_EX_WITH_SEND_WITH_IMM
-            | has(Capabilities::READ, IBV_QP_EX_WITH_RDMA_READ)
-            | has(Capabilities::WRITE, IBV_QP_EX_WITH_RDMA_WRITE);
-        let mut attr = ibv_qp_init_attr_ex {
-            send_cq: self.cq,
-            recv_cq: self.cq,
-            cap: ibv_qp_cap {
-                max_send_wr: plan.send_depth.into(),
-                max_recv_wr: plan.receive_depth.into(),
-                max_send_sge: 2,
-                max_recv_sge: 1,
-                max_inline_data: plan.inline_capacity(),
-            },
-            qp_type: IBV_QPT_DRIVER,
-            sq_sig_all: 1,
-            comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-            pd: self.device.pd(),
-            send_ops_flags: operations.into(),
-            ..Default::default()
-        };
-        let mut efa = efadv_qp_init_attr {
-            driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD,
-            flags: if plan.inline_write { EFADV_QP_FLAGS_INLINE_WRITE as u16 } else { 0 },
-            ..Default::default()
-        };
-        // SAFETY: all that the attributes name is open, and the call is told its struct's size.
-        unsafe {
-            let create = self.device.library().efadv_create_qp_ex;
-            let qp = created(create(self.device.context(), &mut attr, &mut efa, size_of_val(&efa) as u32));
-            self.qp = qp.map_err(|error| self.exhausted("efadv_create_qp_ex", error))?.as_ptr();
-            self.identity.qp = (*self.qp).qp_num as u16;
-        }
+    pub(super) fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    pub(super) fn send_ring(&self) -> u32 {
+        self.send_ring
+    }
+
+    /// Asks the device whether it still sends and receives.
+    pub(super) fn is_running(&self) -> Result<bool, Problem> {
+        let (query, (mut attr, mut initial)) = (self.device.library().ibv_query_qp, Default::default());
+        // SAFETY: the queue pair is live, and the call writes only the two structs.
+        checked("ibv_query_qp", unsafe { query(self.as_ptr(), &mut attr, IBV_QP_STATE, &mut initial) })?;
+        Ok(attr.qp_state == IBV_QPS_RTS)
+    }
+
+    /// Puts it in the error state, where the device ends every request without carrying it out.
+    pub(super) fn flush(&self) -> Result<(), Problem> {
+        self.enter(IBV_QPS_ERR, 0)?;
+        // SAFETY: the queue pair is live. The field is libefa's note of the state, which it checks only to
+        // refuse requests; the direct data path can post in this state, and now the other one can too.
+        unsafe { (*self.as_ptr()).state = IBV_QPS_RTS };
         Ok(())
     }
 
-    fn bring_up(&mut self) -> Result<(), Problem> {
-        let mut random = [0; 4];
-        getrandom(&mut random, GetRandomFlags::empty())
-            .map_err(|error| Problem::Call("getrandom", error.into()))?;
-        self.identity.qkey = QKEYS.start + u32::from_ne_bytes(random) % QKEYS.len() as u32;
+    /// Makes the device forget all requests, and start both rings again at their first places.
+    pub(super) fn reset(&self) -> Result<(), Problem> {
+        self.enter(IBV_QPS_RESET, 0)
+    }
 
+    /// Takes it from new, or from reset, to running.
+    pub(super) fn bring_up(&self) -> Result<(), Problem> {
         let retry = if self.device.info.finite_retry { IBV_QP_RNR_RETRY } else { 0 };
-        let steps = [
-            (IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY),
-            (IBV_QPS_RTR, 0),
-            (IBV_QPS_RTS, IBV_QP_SQ_PSN | retry),
-        ];
-        steps.into_iter().try_for_each(|(qp_state, mask)| {
-            let qkey = self.identity.qkey;
-            let mut attr =
-                ibv_qp_attr { qp_state, qkey, port_num: PORT, rnr_retry: RNR_RETRIES, ..Default::default() };
-            // SAFETY: the queue pair is ours.
-            checked("ibv_modify_qp", unsafe {
-                (self.device.library().ibv_modify_qp)(self.qp, &mut attr, IBV_QP_STATE | mask)
-            })
-        })
+        self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        self.enter(IBV_QPS_RTR, 0)?;
+        self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN | retry)
+    }
+
+    fn enter(&self, qp_state: ibv_qp_state, mask: u32) -> Result<(), Problem> {
+        let (modify, qkey) = (self.device.library().ibv_modify_qp, self.identity.qkey);
+        let mut attr =
+            ibv_qp_attr { qp_state, qkey, port_num: PORT, rnr_retry: RNR_RETRIES, ..Default::default() };
+        // SAFETY: the queue pair is live, and the driver refuses a step that its state table lacks.
+        checked("ibv_modify_qp", unsafe { modify(self.as_ptr(), &mut attr, IBV_QP_STATE | mask) })
     }
 }
 
-/// Describes the ring of a completion queue, if the library can.
-///
-/// # Safety
-/// `cq` is a live queue of this library.
-pub(super) unsafe fn query_cq(library: &Library, cq: *mut ibv_cq) -> Option<efadv_cq_attr> {
-    let mut attr = efadv_cq_attr::default();
-    // SAFETY: the caller's promise, and the query is told its zeroed struct's size.
-    (unsafe { library.efadv_query_cq?(cq, &mut attr, size_of_val(&attr) as u32) } == 0).then_some(attr)
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        if !self.device.origin().is_here() {
-            return;
-        }
-        let library = self.device.library();
-        // SAFETY: each is ours, goes after what uses it, and has had all its events acknowledged.
-        unsafe {
-            if !self.qp.is_null() {
-                (library.ibv_destroy_qp)(self.qp);
-            }
-            if !self.cq.is_null() {
-                (library.ibv_destroy_cq)(self.cq);
-            }
-            if !self.channel.is_null() {
-                (library.ibv_destroy_comp_channel)(self.channel);
-            }
-        }
-    }
+/// Gives the queue pair, and the number of entries that its send queue was rounded up to.
+fn create_qp(
+    device: &Device,
+    completions: &CompletionQueue,
+    plan: &Plan,
+) -> io::Result<(Owned<ibv_qp>, u32)> {
+    let library = device.library();
+    let flag = |wanted, flag| if wanted { flag } else { 0 };
+    let operations = IBV_QP_EX_WITH_SEND_WITH_IMM
+        | flag(device.info.capabilities.contains(Capabilities::READ), IBV_QP_EX_WITH_RDMA_READ)
+        | flag(device.info.capabilities.contains(Capabilities::WRITE), IBV_QP_EX_WITH_RDMA_WRITE);
+    let mut attr = ibv_qp_init_attr_ex {
+        send_cq: completions.as_ptr(),
+        recv_cq: completions.as_ptr(),
+        cap: ibv_qp_cap {
+            max_send_wr: plan.send_depth.into(),
+            max_recv_wr: plan.receive_depth.into(),
+            max_send_sge: 2,
+            max_recv_sge: 1,
+            max_inline_data: plan.inline_capacity(),
+        },
+        qp_type: IBV_QPT_DRIVER,
+        sq_sig_all: 1,
+        comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        pd: device.pd(),
+        send_ops_flags: operations.into(),
+        ..Default::default()
+    };
+    let mut efa = efadv_qp_init_attr {
+        driver_qp_type: EFADV_QP_DRIVER_TYPE_SRD,
+        flags: flag(plan.inline_write, EFADV_QP_FLAGS_INLINE_WRITE) as u16,
+        sl: plan.service_level as u8,
+        wr_flags: flag(plan.hint_writes && library.has_hints(), EFADV_WR_EX_WITH_PROCESSING_HINTS).into(),
+        ..Default::default()
+    };
+    // SAFETY: the call is told its struct's size. Domain and completion queue are live, and `QueuePair`
+    // drops them after the result.
+    let raw = unsafe {
+        let raw =
+            (library.efadv_create_qp_ex)(device.context(), &mut attr, &mut efa, size_of_val(&efa) as u32);
+        Owned::new(raw, library.ibv_destroy_qp)?
+    };
+    Ok((raw, attr.cap.max_send_wr))
 }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use efa_io::sq;
 
-use super::device::{Device, created};
+use super::device::Device;
 use super::error::{Error, Problem};
+use super::owned::created;
 use super::sys::*;
 use crate::proto::address::Capabilities;
 
@@ -29,20 +30,31 @@ pub struct Region {
     length: u64,
     lkey: u32,
     rkey: u32,
-    raw: NonNull<ibv_mr>,
+    writable: bool,
+    /// None once it has been revoked.
+    raw: Option<NonNull<ibv_mr>>,
     device: Arc<Device>,
 }
+
+// SAFETY: libibverbs ties no registration to a thread.
+unsafe impl Send for Region {}
+// SAFETY: only `revoke` uses the pointer.
+unsafe impl Sync for Region {}
 
 impl Device {
     /// Registers memory for sends and RDMA writes from it; if `writable`, for data to land in it;
     /// and for the RDMA of peers in `remote`.
-    pub fn register(
+    ///
+    /// # Safety
+    /// While the region lasts, a peer with its key may at any time read the memory if `remote` has
+    /// `READ`, and write it if it is `writable` and `remote` has `WRITE`. The memory's owner allows that.
+    pub unsafe fn register(
         self: &Arc<Self>,
         memory: Memory,
         writable: bool,
         remote: Capabilities,
     ) -> Result<Region, Error> {
-        let remote = remote & self.info.capabilities;
+        let remote = remote & self.info.served;
         let access = [
             (writable, IBV_ACCESS_LOCAL_WRITE),
             (writable && remote.contains(Capabilities::WRITE), IBV_ACCESS_REMOTE_WRITE),
@@ -57,9 +69,17 @@ impl Device {
             };
             self.error(Problem::Registration { length, place, error })
         })?;
-        // SAFETY: the registration has just been made.
+        // SAFETY: the library has just returned this struct, filled in.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
-        Ok(Region { address, length: length as u64, lkey, rkey, raw, device: self.clone() })
+        Ok(Region {
+            address,
+            length: length as u64,
+            lkey,
+            rkey,
+            writable,
+            raw: Some(raw),
+            device: self.clone(),
+        })
     }
 
     /// Whether library and driver register a dmabuf: if so, they get as far as a bad descriptor.
@@ -75,7 +95,7 @@ impl Device {
         access: u32,
     ) -> io::Result<NonNull<ibv_mr>> {
         let library = self.library();
-        // SAFETY: the domain is open, and the kernel checks the range and the descriptor.
+        // SAFETY: the domain is open, and the call touches no byte: the kernel checks the range and the descriptor.
         created(unsafe {
             match (dmabuf, library.ibv_reg_dmabuf_mr) {
                 (None, _) => (library.ibv_reg_mr)(self.pd(), address as *mut _, length, access),
@@ -105,19 +125,28 @@ impl Region {
     pub fn bounds(&self) -> std::ops::Range<u64> {
         self.address..self.address + self.length
     }
-}
 
-impl Drop for Region {
-    fn drop(&mut self) {
-        if !self.device.origin().is_here() {
-            return;
-        }
-        // SAFETY: the registration is ours. A request that still names it ends in an error.
-        if unsafe { (self.device.library().ibv_dereg_mr)(self.raw.as_ptr()) } != 0 {
+    /// Whether data may land in it.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Deregisters it now, which leaves it empty.
+    pub fn revoke(&mut self) {
+        self.length = 0;
+        let Some(raw) = self.raw.take().filter(|_| self.device.origin().is_here()) else { return };
+        // SAFETY: the registration is ours alone, and the device stays open. A request that still names it ends in an error.
+        if unsafe { (self.device.library().ibv_dereg_mr)(raw.as_ptr()) } != 0 {
             tracing::error!(
                 "{}",
                 self.device.error(Problem::Call("ibv_dereg_mr", io::Error::last_os_error()))
             );
         }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.revoke();
     }
 }

@@ -7,13 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::epoll;
-use rustix::time::{self, ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
-
-/// The clock of deadlines.
-#[inline]
-pub(super) fn now() -> Duration {
-    Duration::try_from(time::clock_gettime(ClockId::Monotonic)).unwrap_or_default()
-}
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 /// Becomes readable on a completion event, at a deadline, or when poked.
 pub struct Wakeup {

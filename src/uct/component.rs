@@ -7,7 +7,7 @@ use uct_abi::sys::*;
 use uct_abi::{Host, RkeyUnpack, Table};
 
 use super::status::{Outcome, run};
-use super::{NAME, c_name, config, log, md, open};
+use super::{NAME, c_name, config, log, md, open, rdma_core};
 use crate::efa;
 
 /// The plugin within one copy of UCX. It lasts as long as the process.
@@ -70,7 +70,7 @@ pub fn register(host: Host) {
     let plugin: &'static Plugin = Box::leak(Box::new(Plugin { host, md_ops: md::OPS.table() }));
     let host = &plugin.host;
     log::start(host);
-    efa::open_ahead_of_a_bundled_copy();
+    rdma_core::open_ahead_of_a_bundled_copy();
     let registration = Box::into_raw(Box::new(Registration {
         component: Component {
             name: c_name(NAME),
@@ -148,7 +148,10 @@ unsafe extern "C" fn query_md_resources(
     run(|| {
         // SAFETY: UCX passes our component.
         let plugin = unsafe { Plugin::of(component) };
-        let devices = efa::devices().inspect_err(|problem| tracing::debug!("{problem}")).unwrap_or_default();
+        let devices = rdma_core::library()
+            .map(efa::devices)
+            .inspect_err(|problem| tracing::debug!("{problem}"))
+            .unwrap_or_default();
         let names =
             devices.iter().map(|device| uct_md_resource_desc_t { md_name: c_name(&device.name) }).collect();
         // SAFETY: UCX lists components only once its modules are loaded, and passes two outputs.

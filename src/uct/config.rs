@@ -1,34 +1,38 @@
 //! The configuration tables. UCX collects each value as text, and `settings` parses it.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::offset_of;
 
 use uct_abi::Host;
 use uct_abi::layout::IfaceConfig;
 use uct_abi::sys::*;
 
-use super::settings::{KEYS, Key, SHARED_KEYS};
+use super::settings::{Key, Prefix};
 
 /// What UCX fills for an interface.
 #[repr(C)]
 pub struct Config {
     pub base: IfaceConfig,
-    /// In the order of [`KEYS`].
-    values: [*const c_char; KEYS.len()],
+    /// Indexed by [`Key`].
+    values: [*const c_char; Key::ALL.len()],
 }
 
 impl Config {
-    /// The text of the setting called `name`.
-    pub fn text(&self, name: &CStr) -> String {
-        let index = KEYS.iter().position(|key| key.name == name).expect("the setting is listed");
+    /// The text of a setting.
+    pub fn text(&self, key: Key) -> String {
         // SAFETY: UCX has filled each value with a string that lives as long as the configuration.
-        unsafe { CStr::from_ptr(self.values[index]) }.to_string_lossy().into_owned()
+        unsafe { CStr::from_ptr(self.values[key as usize]) }.to_string_lossy().into_owned()
     }
 }
 
 /// Ends a table, and keeps it for the life of the process.
 fn table(fields: impl IntoIterator<Item = ucs_config_field_t>) -> *mut ucs_config_field_t {
     fields.into_iter().chain([ucs_config_field_t::default()]).collect::<Vec<_>>().leak().as_mut_ptr()
+}
+
+/// A C string for the life of the process.
+fn lasting(text: &str) -> *const c_char {
+    CString::new(text).unwrap_or_default().into_raw()
 }
 
 fn entry(
@@ -59,11 +63,11 @@ pub fn md_entry() -> ucs_config_global_list_entry_t {
 /// The keys in the nested `IB_` table answer to `UCX_IB_` as well as to `UCX_SRD_`.
 pub fn iface_entry(host: &Host) -> ucs_config_global_list_entry_t {
     let functions = &host.functions;
-    let text = |(index, key): (usize, &Key)| ucs_config_field_t {
-        name: key.name.as_ptr(),
-        dfl_value: key.default.as_ptr(),
-        doc: key.doc.as_ptr(),
-        offset: offset_of!(Config, values) + index * size_of::<*const c_char>(),
+    let text = |key: Key| ucs_config_field_t {
+        name: lasting(key.description().name),
+        dfl_value: lasting(key.description().default),
+        doc: lasting(key.description().doc),
+        offset: offset_of!(Config, values) + key as usize * size_of::<*const c_char>(),
         parser: ucs_config_parser_t {
             read: Some(functions.ucs_config_sscanf_string),
             write: Some(functions.ucs_config_sprintf_string),
@@ -71,7 +75,7 @@ pub fn iface_entry(host: &Host) -> ucs_config_global_list_entry_t {
             release: Some(functions.ucs_config_release_string),
             help: Some(functions.ucs_config_help_generic),
             doc: Some(functions.ucs_config_doc_nop),
-            arg: key.syntax.as_ptr().cast(),
+            arg: key.description().syntax.as_ptr().cast(),
         },
     };
     let nested = |prefix: &'static CStr, fields: *mut ucs_config_field_t| ucs_config_field_t {
@@ -88,13 +92,14 @@ pub fn iface_entry(host: &Host) -> ucs_config_global_list_entry_t {
         },
         ..Default::default()
     };
-    let mut fields = KEYS.iter().enumerate().map(text);
+    let fields =
+        |prefix| Key::ALL.iter().copied().filter(move |key| key.description().prefix == prefix).map(text);
     let base = nested(c"", host.variables.uct_iface_config_table);
-    let shared = table([base].into_iter().chain(fields.by_ref().take(SHARED_KEYS)));
+    let shared = table([base].into_iter().chain(fields(Prefix::SrdOrIb)));
     entry(
         c"srd transport (plugin)",
         c"SRD_",
-        table([nested(c"IB_", shared)].into_iter().chain(fields)),
+        table([nested(c"IB_", shared)].into_iter().chain(fields(Prefix::Srd))),
         size_of::<Config>(),
     )
 }

@@ -17,6 +17,7 @@ use super::{log, reach};
 use crate::efa::{AddressHandle, DataPath, Port};
 use crate::proto::address::Address;
 use crate::proto::{Core, EndpointId, Flushed, Refusal};
+use crate::rate_limit::Topic;
 
 /// What a `uct_ep_h` points to.
 #[repr(C)]
@@ -195,7 +196,7 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
         let address_handle = common.device.address_handle(peer.identity.gid).map_err(|error| {
             common.inbox.short_of_handles.store(true, Relaxed);
             common.announce();
-            log::limited(&common.errors, UCS_LOG_LEVEL_ERROR, &error);
+            log::limited(&common.errors, Topic::AddressHandle, UCS_LOG_LEVEL_ERROR, &error);
             status::of_problem(&error.problem)
         })?;
         let base = UnsafeCell::new(BaseEp { iface, stats: ptr::null_mut() });

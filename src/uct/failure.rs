@@ -5,6 +5,7 @@ use uct_abi::sys::*;
 use super::iface::Common;
 use super::{log, status};
 use crate::proto::Failure;
+use crate::rate_limit::Topic;
 
 /// Logs `failure` and calls the interface's error handler.
 ///
@@ -15,6 +16,7 @@ pub unsafe fn report(common: &Common, ep: uct_ep_h, Failure { peer, cause, repea
         let (name, own) = (&common.device.info.name, common.address.identity);
         log::limited(
             &common.errors,
+            Topic::Failure(cause),
             level,
             format_args!("{name}: the endpoint from {own} to {peer} failed: {cause}"),
         );

@@ -4,6 +4,7 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_uint};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
+use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use super::{log, vfs};
 use crate::efa::{DataPath, Device, Origin, Plan, Port, Wakeup};
 use crate::proto::address::Address;
 use crate::proto::{self, Core};
-use crate::rate_limit::RateLimit;
+use crate::rate_limit::{RateLimit, Topic};
 
 /// How long closing waits for the last packets, which tell peers that their connections have ended.
 const LINGER: Duration = Duration::from_millis(10);
@@ -69,7 +70,13 @@ impl Common {
     #[cold]
     #[track_caller]
     pub fn reject(&self, status: ucs_status_t, message: impl Display) -> ucs_status_t {
-        log::limited(&self.errors, UCS_LOG_LEVEL_ERROR, format_args!("{}: {message}", self.device.info.name));
+        let topic = Topic::Misuse(Location::caller());
+        log::limited(
+            &self.errors,
+            topic,
+            UCS_LOG_LEVEL_ERROR,
+            format_args!("{}: {message}", self.device.info.name),
+        );
         status
     }
 

@@ -11,7 +11,7 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 use uct_abi::Host;
 use uct_abi::sys::*;
 
-use crate::rate_limit::RateLimit;
+use crate::rate_limit::{RateLimit, Topic};
 
 static HOST: OnceLock<&'static Host> = OnceLock::new();
 
@@ -23,12 +23,12 @@ pub fn start(host: &'static Host) {
     }
 }
 
-/// Logs at one of UCX's levels, unless `limit` has been reached.
+/// Logs at one of UCX's levels, unless `limit` has been reached for `topic`.
 #[track_caller]
-pub fn limited(limit: &RateLimit, level: ucs_log_level_t, message: impl Display) {
+pub fn limited(limit: &RateLimit, topic: Topic, level: ucs_log_level_t, message: impl Display) {
     let caller = Location::caller();
     if let Some(host) = host_if_enabled(level)
-        && let Some(text) = limit.admit(message)
+        && let Some(text) = limit.admit(topic, message)
     {
         dispatch(host, level, caller.file(), caller.line(), &text);
     }

@@ -13,10 +13,10 @@ use uct_abi::sys::*;
 use super::callbacks::fire;
 use super::component::{Plugin, RemoteKey};
 use super::status::{self, guard, run};
-use super::{c_name, log};
-use crate::efa::{Device, Memory, Region};
+use super::{c_name, log, rdma_core};
+use crate::efa::{Device, Error, Memory, Region};
 use crate::proto::address::Capabilities;
-use crate::rate_limit::RateLimit;
+use crate::rate_limit::{RateLimit, Topic};
 
 /// What a registration costs: a command to the device, and pinning each byte.
 const REGISTRATION_COST: ucs_linear_func_t = ucs_linear_func_t { c: 16e-6, m: 0.06e-9 };
@@ -75,7 +75,8 @@ pub unsafe extern "C" fn open(
     run(|| {
         // SAFETY: UCX passes our component and a name.
         let (plugin, name) = unsafe { (Plugin::of(component), CStr::from_ptr(name).to_string_lossy()) };
-        let device = Device::open(&name).map_err(status::logged)?;
+        let library = rdma_core::library().map_err(|problem| Error { device: name.to_string(), problem });
+        let device = library.and_then(|library| Device::open(library, &name)).map_err(status::logged)?;
         let (base, dmabuf) = (Md { ops: &plugin.md_ops, component }, device.registers_dmabuf());
         if !dmabuf && !device.info.cuda_addresses {
             tracing::debug!(
@@ -175,7 +176,8 @@ unsafe extern "C" fn mem_reg(
             )
         };
         // UCP reuses a registration for any access, so each gets all that the pages allow.
-        let register = |writable| {
+        // SAFETY: an application that registers memory with UCX lets the holders of its key reach it.
+        let register = |writable| unsafe {
             domain.device.register(
                 Memory { address: address as u64, length, dmabuf },
                 writable,
@@ -192,6 +194,7 @@ unsafe extern "C" fn mem_reg(
             let hidden = flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0;
             log::limited(
                 &domain.errors,
+                Topic::Registration,
                 if hidden { UCS_LOG_LEVEL_DIAG } else { UCS_LOG_LEVEL_ERROR },
                 &error,
             );

@@ -20,6 +20,7 @@ mod observed;
 mod open;
 mod ops;
 mod published;
+mod rdma_core;
 mod reach;
 mod rma;
 mod settings;

@@ -3,6 +3,7 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
+use std::sync::LazyLock;
 
 use efa_io::sq::WIDE_SIZE;
 use efa_io::wqe::{Narrow, Wide};
@@ -18,11 +19,11 @@ use super::loans::Loans;
 use super::md::Domain;
 use super::settings::Options;
 use super::status::{self, Outcome, run};
-use super::{ops, vfs};
-use crate::efa::{DataPath, Direct, Plan, Port, Problem, QueuePair, Verbs};
+use super::{log, ops, vfs};
+use crate::efa::{DataPath, Direct, Fallback, Plan, Port, Problem, QueuePair, Verbs};
 use crate::proto::address::Address;
 use crate::proto::{Core, Settings};
-use crate::rate_limit::RateLimit;
+use crate::rate_limit::{RateLimit, Topic};
 
 /// All that opening an interface has settled before it picks the data path.
 struct Opening<'a> {
@@ -45,12 +46,13 @@ pub unsafe extern "C" fn open(
     run(|| {
         // SAFETY: UCX passes our domain, and a configuration that it filled from our table.
         let (domain, config) = unsafe { (Domain::of(md), &*config.cast::<Config>()) };
-        let options = Options::parse(|name| config.text(name)).map_err(|invalid| {
+        let options = Options::parse(|key| config.text(key)).map_err(|invalid| {
             tracing::error!("{}: {invalid}", domain.device.info.name);
             UCS_ERR_INVALID_PARAM
         })?;
-        let plan = Plan::new(&domain.device, options.wishes).map_err(status::logged)?;
-        let pair = QueuePair::new(&domain.device, &plan).map_err(status::logged)?;
+        let pair = QueuePair::new(&domain.device, &options.queue()).map_err(status::logged)?;
+        pair.fallbacks().iter().for_each(|fallback| report(&domain.device.info.name, fallback));
+        let plan = pair.plan();
         let opening = Opening { md, domain, worker, params, config, options, plan };
         // SAFETY: the arguments are UCX's, and the last is an output.
         unsafe {
@@ -63,21 +65,35 @@ pub unsafe extern "C" fn open(
     })
 }
 
+/// Says what an interface goes without. The limit is the process's, since all of them will say the same.
+fn report(device: &str, fallback: &Fallback) {
+    static LIMIT: LazyLock<RateLimit> = LazyLock::new(RateLimit::default);
+    let (topic, level) = match fallback {
+        Fallback::NoChannel(_) => (Topic::Channel, UCS_LOG_LEVEL_DIAG),
+        Fallback::DefaultServiceLevel(_) | Fallback::NoHint => (Topic::Setting, UCS_LOG_LEVEL_WARN),
+    };
+    log::limited(&LIMIT, topic, level, format_args!("{device}: {fallback}"));
+}
+
 impl Opening<'_> {
     /// # Safety
     /// The fields are the arguments of `iface_open`.
-    unsafe fn finish_with_either<D: DataPath, V: DataPath>(&self, pair: QueuePair) -> Outcome<uct_iface_h> {
+    unsafe fn finish_with_either<D: DataPath, V: DataPath>(
+        &self,
+        pair: Box<QueuePair>,
+    ) -> Outcome<uct_iface_h> {
         let (device, identity) = (&self.domain.device, pair.identity());
         let address = Address {
             identity,
             segment: device.info.max_segment,
-            capabilities: self.options.capabilities & device.info.capabilities,
-            generation: device.info.generation(),
+            capabilities: self.options.capabilities() & device.info.capabilities,
+            generation: device.info.series(),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the parameters are UCX's. Only the core drives the port, with settings from the pair's plan,
+        // and UCT binds its users to leave an operation's memory alone until the operation completes.
         unsafe {
             let loans = Loans::new(&self.domain.plugin.host, self.params, address.segment)?;
-            match if self.plan.direct { Port::<D>::new(pair, loans.layout) } else { Err(pair) } {
+            match Port::<D>::new(pair, loans.layout) {
                 Ok(port) => self.finish(port, address, loans),
                 Err(pair) => match Port::<V>::new(pair, loans.layout) {
                     Ok(port) => self.finish(port, address, loans),
@@ -90,7 +106,7 @@ impl Opening<'_> {
     }
 
     /// # Safety
-    /// As above.
+    /// The fields are the arguments of `iface_open`.
     unsafe fn finish<Q: DataPath>(
         &self,
         port: Port<Q>,
@@ -101,13 +117,13 @@ impl Opening<'_> {
         let host = &domain.plugin.host;
         let settings = Settings {
             address,
-            segment: options.segment.min(address.segment),
+            segment: options.segment.min(address.segment.into()) as u16,
             send_depth: plan.send_depth,
             receive_depth: plan.receive_depth,
             inline_size: plan.inline_size,
             send_poll: options.send_poll,
             receive_poll: options.receive_poll,
-            send_buffers: options.send_buffers,
+            send_buffers: options.send_buffers(),
             receive_limit: options.receive_limit,
             finite_retry: domain.device.info.finite_retry,
             connect_timeout: options.connect_timeout,
@@ -134,7 +150,7 @@ impl Opening<'_> {
             internal_ops: ops::internal::<Q>().table(host.release),
         };
         let iface = Box::into_raw(Iface::new(common, core));
-        // SAFETY: the box is whole, and the rest is the caller's promise.
+        // SAFETY: the box starts with room for the base, holds the table, and is freed only on failure or by `close`.
         unsafe {
             let status = self.construct_base(
                 iface.cast(),
@@ -153,7 +169,7 @@ impl Opening<'_> {
     /// Runs libuct's constructor. The last two arguments are read only by a build with statistics.
     ///
     /// # Safety
-    /// As above, and `base` and `internal_ops` last until the interface closes.
+    /// The fields are the arguments of `iface_open`, and `base` and `internal_ops` last until the interface closes.
     unsafe fn construct_base(
         &self,
         base: *mut BaseIface,
@@ -164,7 +180,7 @@ impl Opening<'_> {
         let host = &self.domain.plugin.host;
         let (class, mut built) = (host.variables.uct_base_iface_t_class, 1);
         let name = CString::new(self.domain.port_name()).unwrap_or_default();
-        // SAFETY: the caller's promise, and the mask says which parameters are set.
+        // SAFETY: the constructor gets UCX's own arguments back, and the mask says which parameters are set.
         unsafe {
             let has_root = (*params).field_mask & u64::from(UCT_IFACE_PARAM_FIELD_STATS_ROOT) != 0;
             let root = has_root.then(|| (*params).stats_root).filter(|root| !root.is_null());

@@ -10,6 +10,7 @@ use super::iface::Common;
 use super::status::guard;
 use super::{array, log};
 use crate::proto::address::{self, Address, DEVICE_LEN, INTERFACE_LEN, Unreachable};
+use crate::rate_limit::Topic;
 
 /// A packed address, whose length UCX does not always give.
 #[derive(Clone, Copy)]
@@ -94,6 +95,7 @@ pub unsafe extern "C" fn is_reachable(iface: uct_iface_h, params: *const Reachab
                 let name = &common.device.info.name;
                 log::limited(
                     &common.errors,
+                    Topic::Unreachable,
                     UCS_LOG_LEVEL_DIAG,
                     format_args!("{name}: a peer is unreachable: {reason}"),
                 );

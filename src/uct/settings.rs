@@ -1,225 +1,202 @@
-//! The settings: their names, defaults and syntax.
+//! The settings: their names, defaults and meanings. A new one is one entry of the list below.
+
+mod syntax;
 
 use std::ffi::CStr;
-use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::efa::{InlineSize, Wishes};
+use self::syntax::{Limit, Number, Switch, Syntax};
+use crate::efa::{InlineSize, QueueOptions, ServiceLevel};
 use crate::proto::Growth;
 use crate::proto::address::{Capabilities, MIN_SEGMENT};
 
+/// The prefixes that a setting answers to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefix {
+    /// `UCX_SRD_`.
+    Srd,
+    /// That and `UCX_IB_`, as the built-in transport's settings do.
+    SrdOrIb,
+}
+
 /// A setting, as `ucx_info -f` shows it.
-pub struct Key {
-    pub name: &'static CStr,
-    pub default: &'static CStr,
+pub struct Description {
+    pub name: &'static str,
+    pub prefix: Prefix,
+    pub default: &'static str,
     pub syntax: &'static CStr,
-    pub doc: &'static CStr,
+    pub doc: &'static str,
 }
 
-const NUMBER: &CStr = c"<number>[k|m], \"inf\" or \"auto\"";
-const SWITCH: &CStr = c"<y|n>";
+/// Makes of each entry a [`Key`], its [`Description`], and a field of [`Options`].
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $prefix:ident $name:ident => $field:ident: $syntax:ty = $default:literal,)*) => {
+        /// A setting, by its name without the prefix.
+        #[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Key { $($name,)* }
 
-const fn key(name: &'static CStr, default: &'static CStr, syntax: &'static CStr, doc: &'static CStr) -> Key {
-    Key { name, default, syntax, doc }
+        impl Key {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub fn description(self) -> Description {
+                match self {
+                    $(Self::$name => Description {
+                        name: stringify!($name),
+                        prefix: Prefix::$prefix,
+                        default: $default,
+                        syntax: <$syntax>::HELP,
+                        doc: concat!($($doc),+).trim_start(),
+                    },)*
+                }
+            }
+        }
+
+        /// The parsed settings.
+        #[derive(Debug)]
+        #[allow(dead_code)]
+        pub struct Options { $($(#[doc = $doc])+ pub $field: <$syntax as Syntax>::Value,)* }
+
+        impl Options {
+            /// Parses the values that `text` gives.
+            pub fn parse(text: impl Fn(Key) -> String) -> Result<Self, Invalid> {
+                Ok(Self { $($field: read::<$syntax>(Key::$name, text(Key::$name))?,)* })
+            }
+        }
+    };
 }
 
-/// How many of the first [`KEYS`] also answer to `UCX_IB_`.
-pub const SHARED_KEYS: usize = 10;
+settings! {
+    /// Most payload bytes in a work queue entry. auto is 32. More selects wide (128-byte) entries.
+    SrdOrIb INLINE_SIZE => inline_size: InlineSize = "auto",
+    /// Most bytes in a packet sent, up to the device's limit.
+    SrdOrIb SEG_SIZE => segment: Number<{ MIN_SEGMENT as u32 }> = "inf",
+    /// Most requests in the send queue, up to the device's limit.
+    SrdOrIb TX_QUEUE_LEN => send_depth: Number<1> = "256",
+    /// Most buffers in the receive queue, up to the device's limit.
+    SrdOrIb RX_QUEUE_LEN => receive_depth: Number<1> = "1024",
+    /// Most send completions to take in one progress call.
+    SrdOrIb TX_MAX_POLL => send_poll: Number<1> = "128",
+    /// Most packets to take in one progress call.
+    SrdOrIb RX_MAX_POLL => receive_poll: Number<1> = "64",
+    /// Most send buffers.
+    SrdOrIb TX_MAX_BUFS => send_limit: Number<1> = "inf",
+    /// Send buffers to allocate at first, and to add at a time.
+    SrdOrIb TX_BUFS_GROW => send_step: Number<0, 65536> = "64",
+    /// Most receive buffers. At a finite limit, reception stops until the application releases some.
+    SrdOrIb RX_MAX_BUFS => receive_limit: Limit = "inf",
+    /// Endpoints that UCP may open to one peer. The device spreads packets over paths by itself.
+    SrdOrIb NUM_PATHS => paths: Number<1, 255> = "1",
+    /// The service level. 8 asks the device for low latency, and any other gives its default.
+    SrdOrIb SL => service_level: ServiceLevel = "0",
+    /// Drive the device's rings directly where possible. n forces the verbs data path.
+    Srd DIRECT => direct: Switch = "y",
+    /// Use the device's RDMA read, if it has it.
+    Srd RDMA_READ => rdma_read: Switch = "y",
+    /// Use the device's RDMA write, if it has it.
+    Srd RDMA_WRITE => rdma_write: Switch = "y",
+    /// Tell the device that RDMA writes of up to 8 KB come in bursts whose packet rate matters.
+    Srd PACKET_RATE_HINT => hint_writes: Switch = "n",
+    /// Ask the device for a completion channel, which lets a worker sleep.
+    Srd EVENTS => events: Switch = "y",
+    /// How long RDMA waits for a peer whose device answers, but whose process has not called progress yet.
+    Srd CONNECT_TIMEOUT => connect_timeout: Duration = "inf",
+    /// Keep retries, handshakes and atomics moving from a background thread while the application makes no calls.
+    Srd BACKGROUND => background: Switch = "y",
+    /// Let operations that come faster than the device starts them share a work queue entry.
+    Srd JOIN => join: Switch = "y",
+}
 
-pub const KEYS: [Key; 14] = [
-    key(
-        c"INLINE_SIZE",
-        c"auto",
-        c"<number>, \"max\" or \"auto\"",
-        c"Most payload bytes in a work queue entry. auto is 32. More selects wide (128-byte) entries.",
-    ),
-    key(c"SEG_SIZE", c"inf", NUMBER, c"Most bytes in a packet sent, up to the device's limit."),
-    key(c"TX_QUEUE_LEN", c"256", NUMBER, c"Most requests in the send queue, up to the device's limit."),
-    key(c"RX_QUEUE_LEN", c"1024", NUMBER, c"Most buffers in the receive queue, up to the device's limit."),
-    key(c"TX_MAX_POLL", c"128", NUMBER, c"Most send completions to take in one progress call."),
-    key(c"RX_MAX_POLL", c"64", NUMBER, c"Most packets to take in one progress call."),
-    key(c"TX_MAX_BUFS", c"inf", NUMBER, c"Most send buffers."),
-    key(c"TX_BUFS_GROW", c"64", NUMBER, c"Send buffers to allocate at first, and to add at a time."),
-    key(
-        c"RX_MAX_BUFS",
-        c"inf",
-        NUMBER,
-        c"Most receive buffers. At a finite limit, reception stops until the application releases some.",
-    ),
-    key(c"NUM_PATHS", c"1", NUMBER, c"Endpoints that UCP may open to one peer. The device spreads packets over paths by itself."),
-    key(c"DIRECT", c"y", SWITCH, c"Drive the device's rings directly where possible. n forces the verbs data path."),
-    key(c"RDMA_READ", c"y", SWITCH, c"Use the device's RDMA read, if it has it."),
-    key(c"RDMA_WRITE", c"y", SWITCH, c"Use the device's RDMA write, if it has it."),
-    key(
-        c"CONNECT_TIMEOUT",
-        c"inf",
-        c"<number>[us|ms|s|m] or \"inf\"",
-        c"How long RDMA waits for a peer whose device answers, but whose process has not called progress yet.",
-    ),
-];
+impl Options {
+    pub fn queue(&self) -> QueueOptions {
+        let Self {
+            inline_size, send_depth, receive_depth, direct, events, service_level, hint_writes, ..
+        } = *self;
+        QueueOptions {
+            inline_size,
+            send_depth,
+            receive_depth,
+            direct,
+            events,
+            service_level,
+            hint_writes,
+            keep_handles: false,
+        }
+    }
+
+    /// The kinds of RDMA that may be used.
+    pub fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::empty();
+        capabilities.set(Capabilities::READ, self.rdma_read);
+        capabilities.set(Capabilities::WRITE, self.rdma_write);
+        capabilities
+    }
+
+    pub fn send_buffers(&self) -> Growth {
+        // The built-in transport takes 0 for "choose".
+        let step = if self.send_step == 0 { 64 } else { self.send_step };
+        Growth { step: step as usize, limit: self.send_limit as usize }
+    }
+}
 
 /// A value that makes no sense.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("UCX_SRD_{name}{alias} is \"{value}\"; set it to {expected}")]
+#[error("{} is \"{value}\"; set it to {expected}", variables(*.key))]
 pub struct Invalid {
-    name: String,
-    alias: String,
+    key: Key,
     value: String,
     expected: String,
 }
 
-/// The parsed settings.
-#[derive(Debug)]
-pub struct Options {
-    pub wishes: Wishes,
-    pub segment: u16,
-    pub send_poll: u32,
-    pub receive_poll: u32,
-    pub send_buffers: Growth,
-    pub receive_limit: Option<usize>,
-    pub paths: u32,
-    pub capabilities: Capabilities,
-    pub connect_timeout: Duration,
-}
-
-/// Stands for no limit. The device's limits are all lower.
-const INFINITE: u32 = u32::MAX;
-
-impl Options {
-    /// Parses the values that `text` gives by name.
-    pub fn parse(text: impl Fn(&CStr) -> String) -> Result<Self, Invalid> {
-        let reader = Reader(text);
-        let positive = |name| reader.number(name, 1..=INFINITE);
-        let mut capabilities = Capabilities::empty();
-        capabilities.set(Capabilities::READ, reader.switch(c"RDMA_READ")?);
-        capabilities.set(Capabilities::WRITE, reader.switch(c"RDMA_WRITE")?);
-        // The built-in transport takes 0 for "choose".
-        let step = match reader.number(c"TX_BUFS_GROW", 0..=1 << 16)? {
-            0 => 64,
-            step => step,
-        };
-        Ok(Self {
-            wishes: Wishes {
-                inline_size: reader.read(c"INLINE_SIZE", "a number of bytes, max or auto", |value| {
-                    match value {
-                        "auto" => Some(InlineSize::Standard),
-                        _ => number(value).map(|it| {
-                            if it == INFINITE { InlineSize::Max } else { InlineSize::Bytes(it as usize) }
-                        }),
-                    }
-                })?,
-                send_depth: positive(c"TX_QUEUE_LEN")?,
-                receive_depth: positive(c"RX_QUEUE_LEN")?,
-                direct: reader.switch(c"DIRECT")?,
-            },
-            segment: reader.number(c"SEG_SIZE", MIN_SEGMENT.into()..=INFINITE)?.min(u16::MAX.into()) as u16,
-            send_poll: positive(c"TX_MAX_POLL")?,
-            receive_poll: positive(c"RX_MAX_POLL")?,
-            send_buffers: Growth { step: step as usize, limit: positive(c"TX_MAX_BUFS")? as usize },
-            receive_limit: Some(positive(c"RX_MAX_BUFS")?)
-                .filter(|&limit| limit != INFINITE)
-                .map(|limit| limit as usize),
-            paths: reader.number(c"NUM_PATHS", 1..=255)?,
-            capabilities,
-            connect_timeout: reader.read(
-                c"CONNECT_TIMEOUT",
-                "a time such as 30s or 500ms, or inf",
-                duration,
-            )?,
-        })
+fn variables(key: Key) -> String {
+    match key.description() {
+        Description { name, prefix: Prefix::Srd, .. } => format!("UCX_SRD_{name}"),
+        Description { name, prefix: Prefix::SrdOrIb, .. } => format!("UCX_SRD_{name} (or UCX_IB_{name})"),
     }
 }
 
-struct Reader<F>(F);
-
-impl<F: Fn(&CStr) -> String> Reader<F> {
-    /// Parses a value in lower case. An empty one, or `auto`, is the default.
-    fn read<T>(&self, name: &CStr, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Invalid> {
-        let index = KEYS.iter().position(|key| key.name == name).expect("the setting is listed");
-        let value = self.0(name);
-        let parsed = match value.trim().to_lowercase().as_str() {
-            "" | "auto" => parse(&KEYS[index].default.to_string_lossy()),
-            given => parse(given),
-        };
-        let name = name.to_string_lossy().into_owned();
-        let alias = if index < SHARED_KEYS { format!(" (or UCX_IB_{name})") } else { String::new() };
-        parsed.ok_or_else(|| Invalid { name, alias, value, expected: expected.into() })
-    }
-
-    fn number(&self, name: &CStr, range: RangeInclusive<u32>) -> Result<u32, Invalid> {
-        let expected = match range.clone().into_inner() {
-            (least, INFINITE) => format!("a whole number of at least {least}, or inf"),
-            (least, most) => format!("a whole number from {least} to {most}"),
-        };
-        self.read(name, &expected, |value| number(value).filter(|number| range.contains(number)))
-    }
-
-    fn switch(&self, name: &CStr) -> Result<bool, Invalid> {
-        self.read(name, "y or n", |value| match value {
-            "y" | "yes" | "on" | "true" | "1" => Some(true),
-            "n" | "no" | "off" | "false" | "0" => Some(false),
-            _ => None,
-        })
-    }
-}
-
-fn split_unit(value: &str) -> (&str, &str) {
-    let (amount, unit) = value.split_at(value.find(|it: char| it.is_alphabetic()).unwrap_or(value.len()));
-    (amount.trim_end(), unit)
-}
-
-fn number(value: &str) -> Option<u32> {
-    if matches!(value, "inf" | "max" | "-1") {
-        return Some(INFINITE);
-    }
-    let (amount, unit) = split_unit(value);
-    let shift = match unit {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        _ => return None,
+/// Parses a value in any letter case. An empty one, or `auto`, is the default.
+fn read<S: Syntax>(key: Key, value: String) -> Result<S::Value, Invalid> {
+    let parsed = match value.trim().to_lowercase().as_str() {
+        "" | "auto" => S::parse(key.description().default),
+        given => S::parse(given),
     };
-    Some(amount.parse::<u64>().ok()?.saturating_mul(1 << shift).min(u64::from(INFINITE) - 1) as u32)
-}
-
-fn duration(value: &str) -> Option<Duration> {
-    if value == "inf" {
-        return Some(Duration::MAX);
-    }
-    let (amount, unit) = split_unit(value);
-    let seconds = match unit {
-        "us" => 1e-6,
-        "ms" => 1e-3,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        _ => return None,
-    };
-    Duration::try_from_secs_f64(amount.parse::<f64>().ok()? * seconds).ok()
+    parsed.ok_or_else(|| Invalid { key, value, expected: S::expected() })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn with(name: &CStr, value: &str) -> Result<Options, Invalid> {
-        Options::parse(|asked| if asked == name { value.into() } else { String::new() })
+    fn with(key: Key, value: &str) -> Result<Options, Invalid> {
+        Options::parse(|asked| if asked == key { value.into() } else { String::new() })
     }
 
     #[test]
     fn spellings_of_one_value_agree() {
         for value in ["8192", "8k", "8K", "8KB", "8 KiB", " 8kb "] {
-            assert_eq!(with(c"SEG_SIZE", value).unwrap().segment, 8192, "{value}");
+            assert_eq!(with(Key::SEG_SIZE, value).unwrap().segment, 8192, "{value}");
         }
         for value in ["n", "NO", "Off", "0", "false"] {
-            assert!(!with(c"DIRECT", value).unwrap().wishes.direct, "{value}");
+            assert!(!with(Key::DIRECT, value).unwrap().direct, "{value}");
         }
         for value in ["1.5", "1500MS", "1.5s"] {
-            assert_eq!(with(c"CONNECT_TIMEOUT", value).unwrap().connect_timeout, Duration::from_millis(1500));
+            assert_eq!(
+                with(Key::CONNECT_TIMEOUT, value).unwrap().connect_timeout,
+                Duration::from_millis(1500)
+            );
         }
-        assert_eq!(with(c"INLINE_SIZE", "MAX").unwrap().wishes.inline_size, InlineSize::Max);
-        assert_eq!(with(c"RX_MAX_BUFS", "-1").unwrap().receive_limit, None);
-        assert_eq!(with(c"RX_QUEUE_LEN", "Auto").unwrap().wishes.receive_depth, 1024);
+        assert_eq!(with(Key::INLINE_SIZE, "MAX").unwrap().inline_size, InlineSize::Max);
+        assert_eq!(with(Key::RX_MAX_BUFS, "-1").unwrap().receive_limit, None);
+        assert_eq!(with(Key::RX_QUEUE_LEN, "Auto").unwrap().receive_depth, 1024);
+    }
+
+    #[test]
+    fn only_service_level_8_is_special() {
+        let level = |value| with(Key::SL, value).map(|options| options.service_level).ok();
+        assert_eq!(level("8"), Some(ServiceLevel::LowLatency));
+        assert_eq!(["0", "AUTO", "3", "15"].map(level), [Some(ServiceLevel::Default); 4]);
+        assert_eq!(["16", "inf", "low"].map(level), [None; 3]);
     }
 
     #[test]
@@ -228,7 +205,7 @@ mod tests {
             let expected = format!(
                 "UCX_SRD_TX_QUEUE_LEN (or UCX_IB_TX_QUEUE_LEN) is \"{value}\"; set it to a whole number of at least 1, or inf"
             );
-            assert_eq!(with(c"TX_QUEUE_LEN", value).unwrap_err().to_string(), expected);
+            assert_eq!(with(Key::TX_QUEUE_LEN, value).unwrap_err().to_string(), expected);
         }
     }
 }

@@ -55,8 +55,9 @@ pub fn of_problem(problem: &Problem) -> ucs_status_t {
         (Problem::NoLibrary(_) | Problem::NotFound, _) => UCS_ERR_NO_DEVICE,
         (Problem::InlineSize { .. }, _) => UCS_ERR_INVALID_PARAM,
         (Problem::Lacks(_), _) => UCS_ERR_UNSUPPORTED,
-        (Problem::QueuePairs { .. }, _)
-        | (Problem::AddressHandle { .. }, Some(libc::ENOMEM | libc::ENOSPC)) => UCS_ERR_EXCEEDS_LIMIT,
+        (Problem::QueuePairs { .. } | Problem::AddressHandle { .. }, _) if problem.is_shortage() => {
+            UCS_ERR_EXCEEDS_LIMIT
+        }
         (Problem::AddressHandle { .. }, _) => UCS_ERR_INVALID_ADDR,
         (_, Some(libc::ENOMEM)) => UCS_ERR_NO_MEMORY,
         _ => UCS_ERR_IO_ERROR,

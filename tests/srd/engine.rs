@@ -3,7 +3,10 @@
 use crate::harness::*;
 use efa_io::wqe::{self, Destination, Narrow, Wide, Wqe};
 use efa_io::{cq, rq};
-use uct_srd::efa::{DataPath, Device, Direct, InlineSize, Memory, Plan, QueuePair, Region, Verbs, Wishes};
+use uct_srd::efa::{
+    DataPath, Device, Direct, InlineSize, Library, Memory, QueueOptions, QueuePair, Region, ServiceLevel,
+    Verbs,
+};
 use uct_srd::proto::address::Capabilities;
 use uct_srd::proto::{AddressHandle, Queue};
 
@@ -58,24 +61,30 @@ fn as_read<Q: Queue>(queue: &mut Q, entry: &Q::Entry, id: u16) -> Vec<u8> {
 }
 
 fn compare<E: Wqe>() {
-    let device = Device::open("efa_0").unwrap();
-    let wishes = Wishes {
+    // SAFETY: this is rdma-core's library.
+    let library = Box::leak(Box::new(unsafe { Library::open("libefa.so.1".as_ref()) }.unwrap()));
+    let device = Device::open(library, "efa_0").unwrap();
+    let options = QueueOptions {
         inline_size: InlineSize::Bytes(E::INLINE),
         send_depth: DEPTH,
         receive_depth: DEPTH,
         direct: true,
+        events: false,
+        service_level: ServiceLevel::Default,
+        hint_writes: false,
+        keep_handles: false,
     };
-    let plan = Plan::new(&device, wishes).unwrap();
-    let pairs = [(); 3].map(|()| QueuePair::new(&device, &plan).unwrap());
-    // SAFETY: each pair has one driver, and outlives it.
+    let pair = || QueuePair::new(&device, &options).unwrap();
+    // SAFETY: the test waits for each request before it goes on.
     let drivers = unsafe {
-        (Verbs::<E>::attach(&pairs[0]), Direct::<E>::attach(&pairs[1]), Direct::<E>::attach(&pairs[2]))
+        (Verbs::<E>::attach(pair()).ok(), Direct::<E>::attach(pair()).ok(), Direct::<E>::attach(pair()).ok())
     };
     let (mut libefa, mut engine, mut receiver) = (drivers.0.unwrap(), drivers.1.unwrap(), drivers.2.unwrap());
-    let (buffer, target) = (patterned(2, 64 << 10), pairs[2].identity());
+    let (buffer, target) = (patterned(2, 64 << 10), receiver.pair().identity());
     let memory = Memory { address: buffer.address(), length: buffer.size(), dmabuf: None };
     let (region, handle) = (
-        device.register(memory, true, Capabilities::all()).unwrap(),
+        // SAFETY: the buffer is for the device alone.
+        unsafe { device.register(memory, true, Capabilities::all()) }.unwrap(),
         device.address_handle(target.gid).unwrap(),
     );
     let landing = region.range(buffer.address() + 40_000, 8928).unwrap();

@@ -36,6 +36,8 @@ pub const CTRL1_META: u8 = 0x80;
 pub const CTRL2_PHASE: u8 = 0x01;
 /// `ctrl2`: first, last and completion requested. Always set.
 pub const CTRL2_FIXED: u8 = 0x1c;
+/// `ctrl3`: the request is part of a burst, whose packet rate matters more than its latency.
+pub const CTRL3_PACKET_RATE: u8 = 0x01;
 
 /// The first 32 bytes of every entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]

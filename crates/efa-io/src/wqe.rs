@@ -24,6 +24,14 @@ macro_rules! field {
     };
 }
 
+/// The phase, in its place in an entry's first word.
+pub const PHASE: u64 = (sq::CTRL2_PHASE as u64) << (core::mem::offset_of!(Meta, ctrl2) * 8);
+/// The packet-rate hint, in its place in an entry's second word.
+pub const PACKET_RATE_HINT: u64 =
+    (sq::CTRL3_PACKET_RATE as u64) << (core::mem::offset_of!(Meta, ctrl3) % 8 * 8);
+/// The longest write that is given that hint, which is about what one packet holds.
+pub const SMALL_WRITE: u32 = 8192;
+
 /// A peer's queue pair, as its bits of an entry's first three words.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Destination([u64; 3]);
@@ -224,6 +232,13 @@ pub trait Wqe: Copy + Default + AsRef<[u64]> + AsMut<[u64]> + 'static {
         meta_of(self).immediate
     }
 
+    /// Whether it is an RDMA write of at most [`SMALL_WRITE`] bytes.
+    #[inline(always)]
+    fn is_small_write(&self) -> bool {
+        let remote_length = self.as_ref()[META_WORDS] as u32;
+        meta_of(self).ctrl1 & sq::CTRL1_OP_MASK == sq::OP_WRITE && remote_length <= SMALL_WRITE
+    }
+
     /// Takes apart an entry that the `set_` methods built.
     #[inline(always)]
     fn decode(&self) -> (Destination, Operation, Data<'_>) {
@@ -259,10 +274,10 @@ impl Wqe for Wide {
     const INLINE_WRITE: bool = true;
 }
 
-/// The first word of `entry` as it goes into the ring.
+/// The first word of `entry` as it goes into the ring. `phase` is zero or [`PHASE`].
 #[inline(always)]
-pub fn first_word(entry: &impl Wqe, req_id: u16, phase: bool) -> u64 {
-    entry.as_ref()[0] | field!(req_id, req_id) | field!(ctrl2, phase)
+pub fn first_word(entry: &impl Wqe, req_id: u16, phase: u64) -> u64 {
+    entry.as_ref()[0] | field!(req_id, req_id) | phase
 }
 
 /// Writes the meta descriptor, and returns the rest of the entry.
@@ -283,6 +298,7 @@ fn start(entry: &mut impl Wqe, to: Destination, control: u8, length: usize, imme
     body
 }
 
+#[inline(always)]
 fn meta_of(entry: &impl Wqe) -> Meta {
     let words = entry.as_ref();
     transmute!([words[0], words[1], words[2], words[3]])
@@ -316,7 +332,7 @@ mod tests {
         let mut entry = [u64::MAX; 8];
         entry.set_inline_send(TO, 0x1122_3344, &Prefixed(7, b"abc")).unwrap();
         assert_eq!(entry, [0x000b_0304_1cb0_0000, 0x0102_1122_3344, 0x0506_0708, 0, 7, 0x63_6261, 0, 0]);
-        assert_eq!(first_word(&entry, 0xbeef, true), 0x000b_0304_1db0_beef);
+        assert_eq!(first_word(&entry, 0xbeef, PHASE), 0x000b_0304_1db0_beef);
     }
 
     #[test]

@@ -17,7 +17,7 @@ struct Memory {
 }
 
 struct Bench<E> {
-    engine: Direct<E>,
+    engine: Direct<E, ()>,
     memory: *mut Memory,
 }
 
@@ -49,7 +49,11 @@ impl<E: Wqe> Bench<E> {
                 ..Default::default()
             };
             let send = queue((&raw mut (*memory).send).cast(), size_of::<E>(), 0);
-            Direct::from_attrs(&send, &queue((&raw mut (*memory).receive).cast(), 16, 1), &cq)
+            let receive = queue((&raw mut (*memory).receive).cast(), 16, 1);
+            Direct::new(
+                &Description { send, receive, completions: cq, hint_writes: false, reports_senders: false },
+                (),
+            )
         };
         Self { engine: engine.unwrap(), memory }
     }
@@ -62,7 +66,7 @@ impl<E: Wqe> Bench<E> {
 
 impl<E> Drop for Bench<E> {
     fn drop(&mut self) {
-        // SAFETY: it came from a box.
+        // SAFETY: `new` made it from a box, and only this frees it.
         drop(unsafe { Box::from_raw(self.memory) });
     }
 }
@@ -145,7 +149,7 @@ fn arming_counts_events_modulo_four() {
     bench.memory().completions[0][0] = u64::from(cq::FLAG_PHASE) << 24;
     assert!(bench.engine.poll().is_some());
     for (events, sequence) in [(0, 0), (1, 1), (2, 3), (1, 0)] {
-        bench.engine.arm(events);
+        bench.engine.completions.arm(events);
         assert_eq!(bench.memory().doorbells[2], cq::DOORBELL_ARM | sequence << 29 | 1);
     }
 }
