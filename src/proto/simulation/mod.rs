@@ -4,6 +4,7 @@
 //! and `SRD_SEEDS=N` runs that many.
 
 mod fabric;
+mod invariants;
 mod model;
 mod nic;
 mod node;
