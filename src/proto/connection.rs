@@ -6,18 +6,17 @@ use std::time::Duration;
 use efa_io::wqe::{Destination, Rdma};
 
 use super::address::{Address, Capabilities, Identity};
+use super::agenda::{Chore, Timer};
 use super::endpoint::EndpointId;
 use super::fault::Cause;
-use super::handshake::HANDSHAKE;
+use super::handshake::HandshakeTimer;
 use super::nic::{AddressHandle, Nic};
 use super::request::{Flags, Lane, Posted, Request};
-use super::retry::RETRY;
-use super::service::{Backoff, Chore, Timer};
+use super::retry::RetryTimer;
 use super::wire::{HALF_WINDOW, Header, Introduction, Kind, max_message};
 use super::{Core, Entry};
 
-/// Index of a connection.
-pub(super) type ConnectionId = u32;
+pub(super) use super::ids::ConnectionId;
 
 bitflags::bitflags! {
     /// The operations that a connection is open for.
@@ -81,8 +80,8 @@ pub(super) struct Connection<N: Nic> {
     pub allowance: usize,
     /// The transfers of a scatter-gather list that found no slot.
     pub overflow: VecDeque<Posted<Entry<N>>>,
-    pub retry: Backoff,
-    pub handshake: Backoff,
+    pub retry: RetryTimer,
+    pub handshake: HandshakeTimer,
     /// When RDMA first had to wait for the handshake.
     pub awaited_since: Option<Duration>,
     _handle: N::Handle,
@@ -166,6 +165,7 @@ impl<N: Nic> Core<N> {
             return id;
         }
         let capabilities = self.settings.address.shared_capabilities(peer);
+        let key = self.connections.vacant_key() as ConnectionId;
         let id = self.connections.insert(Connection {
             destination: Destination::new(handle.number(), peer.identity.qp, peer.identity.qkey),
             next: Header::default(),
@@ -187,8 +187,8 @@ impl<N: Nic> Core<N> {
             parked: VecDeque::new(),
             allowance: 0,
             overflow: VecDeque::new(),
-            retry: RETRY,
-            handshake: HANDSHAKE,
+            retry: RetryTimer::new(Timer::Retry(key)),
+            handshake: HandshakeTimer::new(Timer::Handshake(key)),
             awaited_since: None,
             _handle: handle,
         }) as ConnectionId;
@@ -250,13 +250,13 @@ impl<N: Nic> Core<N> {
             self.peers.remove(&connection.peer);
         }
         connection.owes_noop = false;
-        connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
+        connection.handshake.stop(&mut self.agenda);
     }
 
     /// Queues [`Self::tend`] for the next progress call.
     pub(super) fn tend_later(&mut self, id: ConnectionId) {
         if !std::mem::replace(&mut self.connections[id as usize].queued, true) {
-            self.push_chore(Chore::Connection(id));
+            self.agenda.push_chore(Chore::Connection(id));
         }
     }
 
@@ -310,12 +310,12 @@ impl<N: Nic> Core<N> {
     fn free_connection(&mut self, id: ConnectionId) {
         self.end_connection(id);
         let mut connection = self.connections.remove(id as usize);
-        connection.retry.stop(&mut self.timers, Timer::Retry(id));
+        connection.retry.stop(&mut self.agenda);
         if connection.scheduled {
             self.runnable.retain(|&other| other != id);
         }
         if connection.queued {
-            self.chores.retain(|&chore| chore != Chore::Connection(id));
+            self.agenda.withdraw_chore(Chore::Connection(id));
         }
         self.counters.connections.add(-1);
     }

@@ -4,28 +4,14 @@ use std::collections::VecDeque;
 
 use super::address::Address;
 use super::admission::Need;
+use super::agenda::Event;
 use super::connection::ConnectionId;
 use super::fault::{Cause, Error, Failure, Status};
 use super::flush::Flushes;
+pub(super) use super::ids::EndpointId;
 use super::nic::Nic;
 use super::request::{Flags as RequestFlags, Lane, Request};
-use super::service::Event;
 use super::{Core, Token};
-
-/// Names an endpoint of one core until it is destroyed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct EndpointId(pub(super) u32);
-
-impl EndpointId {
-    /// Names no endpoint.
-    pub const NONE: Self = Self(u32::MAX);
-
-    /// A small number that no other live endpoint of the core has.
-    #[inline(always)]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 bitflags::bitflags! {
     /// Any of these sends an endpoint's operations through full admission.
@@ -156,19 +142,8 @@ impl<N: Nic> Core<N> {
         self.leave_turn(id);
         self.abandon(id, Parting::Destroy);
 
-        let mut owed = Vec::new();
         let endpoint = self.endpoints.remove(id.index());
-        if endpoint.events > 0 {
-            self.events.retain(|event| {
-                if let Event::Complete(owner, token, status) = *event
-                    && owner == id
-                {
-                    owed.push((token, status));
-                }
-                event.endpoint() != Some(id)
-            });
-        }
-
+        let owed = if endpoint.events > 0 { self.agenda.withdraw_events(id) } else { Vec::new() };
         let members = &mut self.connections[endpoint.connection as usize].endpoints;
         members.swap_remove(endpoint.position as usize);
         match members.get(endpoint.position as usize) {

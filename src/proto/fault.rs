@@ -5,7 +5,7 @@ use std::fmt;
 use efa_io::cq::status;
 
 use super::address::Identity;
-use super::endpoint::EndpointId;
+use super::ids::EndpointId;
 
 /// How an operation ended.
 pub type Status = Result<(), Error>;

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::admission::{self, Refusal};
+use super::agenda::Event;
 use super::endpoint::{EndpointId, Flags, Parting};
 use super::fault::{Error, Status};
 use super::nic::Nic;
-use super::service::Event;
 use super::{Core, Token};
 
 /// The answer to a flush.
@@ -178,7 +178,7 @@ impl<N: Nic> Core<N> {
 
     /// Whether every operation, pending request and callback has run its course.
     pub fn is_flushed(&self) -> bool {
-        self.unflushed() == 0 && self.backlogged == 0 && self.events.is_empty()
+        self.unflushed() == 0 && self.backlogged == 0 && self.agenda.events().is_empty()
     }
 
     fn unflushed(&self) -> usize {

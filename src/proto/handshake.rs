@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::Core;
 use super::address::Identity;
+use super::agenda::Backoff;
 use super::connection::{ConnectionId, State};
 use super::fault::Cause;
 use super::nic::Nic;
-use super::service::{Backoff, Timer};
 
 /// Pauses between checks that a peer which has not answered the handshake is still there.
-pub(super) const HANDSHAKE: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+pub(super) type HandshakeTimer = Backoff<50_000, 2_000_000>;
 
 impl<N: Nic> Core<N> {
     /// Takes the `Accept` of `peer` for our connection `conn_sn`.
@@ -19,7 +19,7 @@ impl<N: Nic> Core<N> {
         let connection = &mut self.connections[id as usize];
         if connection.conn_sn == conn_sn && connection.state == State::Open && !connection.is_accepted() {
             connection.next = connection.next.with_generation(generation);
-            connection.handshake.stop(&mut self.timers, Timer::Handshake(id));
+            connection.handshake.stop(&mut self.agenda);
             self.reopen(id);
         }
     }
@@ -32,8 +32,7 @@ impl<N: Nic> Core<N> {
         }
         let now = self.nic.now();
         connection.awaited_since.get_or_insert(now);
-        connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
-        self.attention = true;
+        connection.handshake.start(&mut self.agenda, || now);
         self.tend_now(id);
     }
 
@@ -45,7 +44,7 @@ impl<N: Nic> Core<N> {
             return self.fail_connection(id, Cause::ConnectTimeout);
         }
         if !connection.sleepers.is_empty() {
-            connection.handshake.start(&mut self.timers, Timer::Handshake(id), now);
+            connection.handshake.start(&mut self.agenda, || now);
         }
         self.ping(id);
     }

@@ -11,6 +11,7 @@
 
 pub mod address;
 mod admission;
+mod agenda;
 mod buffers;
 mod completion;
 mod connection;
@@ -18,6 +19,7 @@ mod endpoint;
 mod fault;
 mod flush;
 mod handshake;
+mod ids;
 mod nic;
 mod pending;
 mod probe;
@@ -33,8 +35,7 @@ mod simulation;
 mod stream;
 pub mod wire;
 
-use std::collections::{BTreeSet, VecDeque};
-use std::num::NonZeroUsize;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -43,9 +44,9 @@ use srd_counters::Counters;
 
 pub use self::admission::Refusal;
 pub use self::buffers::{Growth, RxBuffer};
-pub use self::endpoint::EndpointId;
 pub use self::fault::{Cause, Error, Failure, Status};
 pub use self::flush::Flushed;
+pub use self::ids::{EndpointId, Token};
 pub use self::nic::{AddressHandle, Nic, Pool, Queue, Registered};
 pub use self::pending::Dispatched;
 pub use self::progress::{Host, progress};
@@ -54,16 +55,13 @@ pub use self::request::Reservation;
 pub use self::rma::{Fetch, Fetched, Transfer};
 
 use self::address::{Address, Identity};
+use self::agenda::Agenda;
 use self::buffers::{RxPool, TxPool};
 use self::connection::{Connection, ConnectionId};
 use self::endpoint::Endpoint;
 use self::pending::Turn;
 use self::request::Requests;
-use self::service::{Chore, Event, Timer};
 use self::stream::Streams;
-
-/// A completion or pending request of the host, opaque to the core.
-pub type Token = NonZeroUsize;
 
 /// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;
@@ -104,10 +102,7 @@ pub struct Core<N: Nic> {
     nic: N,
     /// Free slots at or below which a sender goes through full admission.
     reserve: usize,
-    /// Progress has something to try besides polling.
-    attention: bool,
-    /// That something does not wait for a completion or a timer.
-    ready: bool,
+    agenda: Agenda,
     /// Nothing may start until all earlier operations have completed.
     fenced: bool,
     requests: Requests<Entry<N>>,
@@ -131,9 +126,6 @@ pub struct Core<N: Nic> {
     parked: usize,
     /// Requests, in the device or parked, that no flush waits for.
     background: usize,
-    events: VecDeque<Event>,
-    chores: VecDeque<Chore>,
-    timers: BTreeSet<(Duration, Timer)>,
     counters: Counters,
     settings: Settings,
 }
@@ -143,8 +135,7 @@ impl<N: Nic> Core<N> {
     pub fn new(mut nic: N, settings: Settings) -> Result<Self, N::Error> {
         Ok(Self {
             reserve: admission::reserve(&settings),
-            attention: false,
-            ready: false,
+            agenda: Agenda::default(),
             fenced: false,
             requests: Requests::new(settings.send_depth),
             endpoints: Slab::new(),
@@ -160,9 +151,6 @@ impl<N: Nic> Core<N> {
             backlogged: 0,
             parked: 0,
             background: 0,
-            events: VecDeque::new(),
-            chores: VecDeque::new(),
-            timers: BTreeSet::new(),
             counters: Counters::default(),
             settings,
             nic,

@@ -148,7 +148,7 @@ impl<N: Nic> Core<N> {
             if !std::mem::replace(&mut connection.scheduled, true) {
                 self.runnable.push_back(id);
             }
-            self.wake();
+            self.agenda.wake();
         }
     }
 

@@ -8,10 +8,10 @@ use efa_io::cq::status;
 use efa_io::wqe::{Destination, Wqe};
 use rustc_hash::FxHashMap;
 
+use super::agenda::{Chore, Event, Timer};
 use super::nic::{AddressHandle, Nic};
 use super::request::{Flags, Lane, Request, Slot};
-use super::service::{Chore, Event, Timer};
-use super::stream::{State, StreamRef};
+use super::stream::{State, StreamId};
 use super::wire::{Header, Introduction, Kind};
 use super::{Core, fault};
 
@@ -27,10 +27,10 @@ const ACCEPT_DELAY: Duration = Duration::from_millis(5);
 /// The replies in the device, and the order of probing.
 pub(super) struct Replies<H> {
     /// Each keeps its address handle, which must outlive the request.
-    posted: FxHashMap<Slot, (StreamRef, Kind, H)>,
-    order: VecDeque<StreamRef>,
+    posted: FxHashMap<Slot, (StreamId, Kind, H)>,
+    order: VecDeque<StreamId>,
     /// Probes that wait for earlier ones to complete.
-    deferred: VecDeque<StreamRef>,
+    deferred: VecDeque<StreamId>,
     probes_posted: usize,
     next_sweep: Duration,
 }
@@ -49,7 +49,7 @@ impl<H> Default for Replies<H> {
 
 impl<N: Nic> Core<N> {
     /// Has the stream send `kind`. An `Accept` serves as a probe too.
-    pub(super) fn owe_reply(&mut self, reference: StreamRef, kind: Kind) {
+    pub(super) fn owe_reply(&mut self, reference: StreamId, kind: Kind) {
         let Some(stream) = self.streams.get(reference).filter(|stream| stream.handle.is_some()) else {
             return;
         };
@@ -57,12 +57,12 @@ impl<N: Nic> Core<N> {
             stream.owes = Some(kind);
         }
         if !std::mem::replace(&mut stream.replying, true) && !self.send_reply(reference) {
-            self.push_chore(Chore::Stream(reference));
+            self.agenda.push_chore(Chore::Stream(reference));
         }
     }
 
     /// Sends what the stream owes. Returns false if that needs a slot.
-    pub(super) fn send_reply(&mut self, reference: StreamRef) -> bool {
+    pub(super) fn send_reply(&mut self, reference: StreamId) -> bool {
         // A probe of a dead host keeps its slot for seconds, so probes get only a few slots.
         let probes_wait = self.streams.replies.probes_posted > self.requests.slots.len() / 8;
         let Some(stream) = self.streams.get(reference) else { return true };
@@ -115,7 +115,7 @@ impl<N: Nic> Core<N> {
         }
     }
 
-    fn judge_stream(&mut self, reference: StreamRef, kind: Kind, code: u8) {
+    fn judge_stream(&mut self, reference: StreamId, kind: Kind, code: u8) {
         let Some(stream) = self.streams.get(reference) else { return };
         stream.replying = false;
         if stream.handle.is_none() {
@@ -136,11 +136,11 @@ impl<N: Nic> Core<N> {
             self.push_event(Event::Resume(reference));
         }
         if kind == Kind::Accept && code == status::REMOTE_NOT_READY {
-            self.start_timer(ACCEPT_DELAY, Timer::Reply(reference));
+            self.agenda.start_timer(self.nic.now() + ACCEPT_DELAY, Timer::Reply(reference));
         }
     }
 
-    pub(super) fn list_for_probing(&mut self, reference: StreamRef) {
+    pub(super) fn list_for_probing(&mut self, reference: StreamId) {
         if self.streams.get(reference).is_some_and(|stream| !std::mem::replace(&mut stream.listed, true)) {
             self.streams.replies.order.push_back(reference);
         }

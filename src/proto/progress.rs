@@ -3,6 +3,7 @@
 use efa_io::cq;
 use zerocopy::transmute;
 
+use super::agenda::Event;
 use super::buffers::RxBuffer;
 use super::completion::Completed;
 use super::fault::{Failure, Status};
@@ -10,8 +11,7 @@ use super::nic::{Nic, Queue};
 use super::pending::Dispatched;
 use super::receive::{Message, Packet};
 use super::rma::Fetched;
-use super::service::Event;
-use super::stream::StreamRef;
+use super::stream::StreamId;
 use super::wire::Kind;
 use super::{Core, Token};
 
@@ -67,7 +67,7 @@ pub fn progress<H: Host>(host: &H) -> u32 {
     if receives > 0 {
         host.core(|core| core.rx.replenish(&mut core.nic, receives as usize));
     }
-    sends + receives + if host.core(|core| core.attention) { serve(host) } else { 0 }
+    sends + receives + if host.core(|core| core.agenda.needs_attention()) { serve(host) } else { 0 }
 }
 
 #[inline(always)]
@@ -137,7 +137,7 @@ fn deliver_in_place<H: Host>(host: &H, message: Message, buffer: RxBuffer) {
 }
 
 /// Delivers the packets of a stream that are now in order.
-fn drain<H: Host>(host: &H, stream: StreamRef) {
+fn drain<H: Host>(host: &H, stream: StreamId) {
     while let Some(packet) = host.core(|core| core.pop_ready(stream)) {
         let kept = match packet.kind {
             Kind::Message => host.deliver(host.core(|core| core.whole_message(&packet))),
@@ -163,9 +163,9 @@ fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
 /// Does the work that no completion carries. Returns how much.
 #[inline(never)]
 fn serve<H: Host>(host: &H) -> u32 {
-    let mut count = host.core(|core| if core.timers.is_empty() { 0 } else { core.run_timers() });
+    let mut count = host.core(|core| if !core.agenda.has_timers() { 0 } else { core.run_timers() });
     // Callbacks can queue events without end, so those wait for the next call.
-    for _ in 0..2 * host.core(|core| core.events.len()) {
+    for _ in 0..2 * host.core(|core| core.agenda.events().len()) {
         match host.core(Core::pop_event) {
             Some(Event::Complete(_, token, status)) => host.complete(token, status),
             Some(Event::Failed(failure)) => {
@@ -177,7 +177,7 @@ fn serve<H: Host>(host: &H) -> u32 {
         }
         count += 1;
     }
-    if host.core(|core| !core.chores.is_empty()) {
+    if host.core(|core| core.agenda.has_chores()) {
         count += host.core(Core::run_chores);
     }
     let (dispatched, unfinished) = dispatch(host);

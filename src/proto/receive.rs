@@ -7,7 +7,7 @@ use super::Core;
 use super::address::Identity;
 use super::buffers::RxBuffer;
 use super::nic::{Nic, Queue};
-use super::stream::{self, Expected, State, StreamRef};
+use super::stream::{self, Expected, State, StreamId};
 use super::wire::{self, Header, INTRODUCTION_LEN, Introduction, Kind, REORDER_LIMIT};
 
 /// An active message for the host.
@@ -73,7 +73,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// Handles any other receive completion. Returns its stream if that can deliver now.
-    pub(super) fn handle_unexpected(&mut self, completion: cq::Entry) -> Option<StreamRef> {
+    pub(super) fn handle_unexpected(&mut self, completion: cq::Entry) -> Option<StreamId> {
         let whole = completion.is_good_receive() && self.rx.holds(completion.req_id, completion.length);
         let verdict = if whole { self.classify(completion) } else { Verdict::Bad };
         if let Verdict::Numbered(index, kind, length) = verdict
@@ -153,7 +153,7 @@ impl<N: Nic> Core<N> {
         kind: Kind,
         length: u16,
         completion: cq::Entry,
-    ) -> Option<StreamRef> {
+    ) -> Option<StreamId> {
         if self.streams.all[index].state == State::Dormant {
             self.revive(index);
         }
@@ -179,7 +179,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// The stream's next packet, if it has arrived. The caller discards it unless the host keeps it.
-    pub(super) fn pop_ready(&mut self, reference: StreamRef) -> Option<Packet> {
+    pub(super) fn pop_ready(&mut self, reference: StreamId) -> Option<Packet> {
         let stream = self.streams.get(reference).filter(|stream| stream.state != State::Suspect)?;
         let mut packet = stream.held.front_mut()?.take()?;
         stream.held.pop_front();

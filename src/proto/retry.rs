@@ -1,19 +1,17 @@
 //! Packets that a receiver was not ready for. They wait in their connection, holding no slot.
 
-use std::time::Duration;
-
 use efa_io::wqe::Wqe;
 
+use super::agenda::Backoff;
 use super::connection::{ConnectionId, State};
 use super::endpoint::Parting;
 use super::nic::Nic;
 use super::request::{Flags, Posted};
-use super::service::{Backoff, Timer};
 use super::wire::{Header, Kind};
 use super::{Core, Entry};
 
 /// Pauses before a packet is tried again on a receiver that was not ready.
-pub(super) const RETRY: Backoff = Backoff::new(Duration::from_micros(50), Duration::from_millis(20));
+pub(super) type RetryTimer = Backoff<50, 20_000>;
 
 impl<N: Nic> Core<N> {
     /// Keeps a packet that the receiver was not ready for, or drops it if the connection has failed.
@@ -38,9 +36,8 @@ impl<N: Nic> Core<N> {
         if back_off {
             connection.allowance = 0;
             if !connection.retry.is_running() {
-                connection.retry.start(&mut self.timers, Timer::Retry(id), self.nic.now());
+                connection.retry.start(&mut self.agenda, || self.nic.now());
             }
-            self.attention = true;
         } else {
             connection.allowance += 1;
             self.tend_later(id);
@@ -78,7 +75,7 @@ impl<N: Nic> Core<N> {
             return connection.allowance == 0;
         }
         connection.allowance = 0;
-        connection.retry.stop(&mut self.timers, Timer::Retry(id));
+        connection.retry.stop(&mut self.agenda);
         self.reopen(id);
         true
     }

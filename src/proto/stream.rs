@@ -11,10 +11,10 @@ use zerocopy::{IntoBytes, transmute};
 
 use super::Core;
 use super::address::{Gid, Identity};
+use super::agenda::Timer;
 use super::nic::{AddressHandle, Nic};
 use super::probe::Replies;
 use super::receive::Packet;
-use super::service::Timer;
 use super::wire::{Header, Kind};
 
 /// Streams remembered for one queue pair number of one device.
@@ -26,12 +26,7 @@ const DISCARD_DELAY: Duration = Duration::from_secs(1);
 /// Pause before a dormant stream asks again for an address handle.
 const REVIVAL_DELAY: Duration = Duration::from_millis(10);
 
-/// Names a stream, and no later one in the same place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct StreamRef {
-    index: u32,
-    serial: u32,
-}
+pub(super) use super::ids::StreamId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -119,7 +114,7 @@ pub(super) struct Streams<N: Nic> {
     /// Oldest first.
     by_queue_pair: FxHashMap<(Gid, u16), ArrayVec<u32, PER_QUEUE_PAIR>>,
     /// Streams whose senders may come back, and those that are known to be over. Oldest first.
-    retired: [VecDeque<StreamRef>; 2],
+    retired: [VecDeque<StreamId>; 2],
     next_serial: u32,
     pub replies: Replies<N::Handle>,
     /// The bytes of the packet being delivered, if it has no buffer.
@@ -141,12 +136,12 @@ impl<N: Nic> Streams<N> {
         }
     }
 
-    pub fn get(&mut self, stream: StreamRef) -> Option<&mut Stream<N>> {
+    pub fn get(&mut self, stream: StreamId) -> Option<&mut Stream<N>> {
         self.all.get_mut(stream.index as usize).filter(|found| found.serial == stream.serial)
     }
 
-    pub fn reference(&self, index: usize) -> StreamRef {
-        StreamRef { index: index as u32, serial: self.all[index].serial }
+    pub fn reference(&self, index: usize) -> StreamId {
+        StreamId { index: index as u32, serial: self.all[index].serial }
     }
 
     #[inline(always)]
@@ -322,7 +317,7 @@ impl<N: Nic> Core<N> {
         if state == State::Closed {
             self.discard_held(index);
         } else if over && !stream.held.is_empty() {
-            self.start_timer(DISCARD_DELAY, Timer::Discard(reference));
+            self.agenda.start_timer(self.nic.now() + DISCARD_DELAY, Timer::Discard(reference));
         }
         self.streams.set_handle(index, None, state);
         if was_live {
@@ -332,7 +327,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// Adds a stream to the retired ones, and forgets the oldest of those if there are too many.
-    fn remember(&mut self, stream: StreamRef, over: bool) {
+    fn remember(&mut self, stream: StreamId, over: bool) {
         self.streams.all[stream.index()].remembered += 1;
         let retired = &mut self.streams.retired[usize::from(over)];
         retired.push_back(stream);
@@ -348,7 +343,7 @@ impl<N: Nic> Core<N> {
     }
 
     /// The sender is gone and its last packets have had time to arrive, so the gap is for good.
-    pub(super) fn handle_discard_timer(&mut self, reference: StreamRef) {
+    pub(super) fn handle_discard_timer(&mut self, reference: StreamId) {
         if self
             .streams
             .get(reference)
@@ -380,7 +375,7 @@ impl<N: Nic> Core<N> {
     }
 }
 
-impl StreamRef {
+impl StreamId {
     pub fn index(self) -> usize {
         self.index as usize
     }

@@ -7,7 +7,7 @@ use crate::proto::request::{Flags as RequestFlags, Request};
 use crate::proto::{Core, EndpointId, Nic};
 
 impl<N: Nic> Core<N> {
-    pub fn assert_consistent(&mut self) {
+    pub(super) fn assert_consistent(&mut self) {
         let waiting = || self.connections.iter().flat_map(|(_, it)| it.parked.iter().chain(&it.overflow));
         let posted = (0..self.requests.slots.len() as u16).filter_map(|slot| self.requests.get(slot));
         let requests: Vec<Request> = posted.chain(waiting().map(|it| it.request)).collect();
@@ -29,12 +29,10 @@ impl<N: Nic> Core<N> {
             assert_eq!(endpoint.outstanding as usize, count(&|it| it.belongs_to(id)));
             assert_eq!(
                 endpoint.events as usize,
-                self.events.iter().filter(|it| it.endpoint() == Some(id)).count()
+                self.agenda.events().iter().filter(|it| it.endpoint() == Some(id)).count()
             );
         }
-        assert!(
-            self.attention || (self.events.is_empty() && self.chores.is_empty() && self.timers.is_empty())
-        );
+        self.agenda.assert_consistent();
         for id in ids {
             for gate in [Gate::SEND, Gate::READ, Gate::WRITE] {
                 let need = Need { gate, buffer: true };

@@ -108,7 +108,7 @@ impl Node {
                 (core.tx.in_use(), core.nic.handles.live().len(), core.counters.streams.get()),
                 (0, 0, 0)
             );
-            assert!(core.is_flushed() && !core.wants_progress() && core.timers.is_empty());
+            assert!(core.is_flushed() && !core.wants_progress() && !core.agenda.has_timers());
             let held = core.streams.all.iter().map(|(_, stream)| stream.held.iter().flatten().count()).sum();
             assert!(core.rx.held_back() <= held, "a receive buffer has leaked");
         });

@@ -109,7 +109,7 @@ impl Node {
 
     fn expect_fence(&self, name: usize) {
         // A completion that is already queued is of an operation that has ended.
-        if self.core(|core| core.events.is_empty()) {
+        if self.core(|core| core.agenda.events().is_empty()) {
             let endpoint = &mut self.model().endpoints[name];
             endpoint.fenced.clone_from(&endpoint.open);
         }
