@@ -64,7 +64,7 @@ impl<N: Nic> Core<N> {
 
     #[inline(always)]
     fn has_ample_room(&self, id: EndpointId, need: Need, allowed: impl Fn(Flags) -> bool) -> bool {
-        if self.requests.credits() <= self.reserve || (need.buffer && !self.tx.has_free()) {
+        if self.shared.slots.free() <= self.reserve || (need.buffer && !self.tx.has_free()) {
             return false;
         }
         let Some(endpoint) = self.endpoints.get(id.index()) else { return false };
@@ -111,16 +111,16 @@ impl<N: Nic> Core<N> {
         let endpoint = &self.endpoints[id.index()];
         let connection = &self.connections[endpoint.connection as usize];
         // The last quarter of the slots is left to pending requests while any wait for some.
-        let kept = if has_turn || self.runnable.is_empty() { 0 } else { self.requests.slots.len() / 4 };
+        let kept = if has_turn || self.runnable.is_empty() { 0 } else { self.shared.slots.depth() / 4 };
         if endpoint.flags.contains(Flags::FENCED) {
             Some(Wait::Fence)
         } else if !connection.allows(need.gate) {
             Some(Wait::Peer)
-        } else if self.requests.credits() <= kept {
+        } else if self.shared.slots.free() <= kept {
             Some(Wait::Interface)
         } else if self.has_its_share(connection) {
             Some(Wait::Share)
-        } else if self.fence_holds() || (need.buffer && !self.tx.ensure_free(&mut self.nic)) {
+        } else if self.fence_holds() || (need.buffer && !self.tx.ensure_free(&mut self.shared.nic)) {
             Some(Wait::Interface)
         } else {
             None
@@ -131,7 +131,7 @@ impl<N: Nic> Core<N> {
     /// device that retries forever, keeps its slots. Each share shrinks with the free slots, which
     /// leaves some for the others.
     pub(super) fn has_its_share(&self, connection: &Connection<N>) -> bool {
-        let (held, free) = (connection.in_device(), self.requests.credits());
+        let (held, free) = (connection.in_device(), self.shared.slots.free());
         if self.settings.finite_retry {
             self.connections.len() > 1 && held >= 4 * free
         } else {

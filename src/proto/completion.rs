@@ -21,11 +21,11 @@ impl<N: Nic> Core<N> {
     /// Ends an ordinary request that has succeeded, if nothing else waits for that. Gives its token.
     #[inline(always)]
     pub(super) fn try_complete(&mut self, slot: Slot) -> Option<Option<Token>> {
-        let request = &self.requests.slots.get(usize::from(slot))?.request;
-        let request = *Flags::ORDINARY.contains(request.flags).then_some(request)?;
+        let (request, _) = self.shared.slots.get(slot)?;
+        let request = *Flags::ORDINARY.contains(request.flags).then_some(&*request)?;
         let endpoint = self.endpoints.get_mut(request.endpoint.index()).filter(|it| !it.watched)?;
         let connection = self.connections.get_mut(request.connection as usize).filter(|it| !it.watched)?;
-        self.requests.release(slot);
+        self.shared.slots.release(slot);
         endpoint.outstanding -= 1;
         connection.outstanding[request.lane as usize] -= 1;
         self.tx.release(request.buffer);
@@ -35,18 +35,24 @@ impl<N: Nic> Core<N> {
     /// Handles any send queue completion.
     #[inline(always)]
     pub(super) fn handle_send_completion(&mut self, slot: Slot, code: u8) -> Completed {
-        let Some(mut request) = self.requests.get(slot) else {
-            self.counters.dropped.add(1);
-            return Completed::default();
+        let mut request = match self.shared.slots.release(slot) {
+            Some(super::slots::Owner::Sender(request)) => request,
+            Some(super::slots::Owner::Receiver) => {
+                self.handle_reply_completion(slot, code);
+                return Completed::default();
+            }
+            None => {
+                self.shared.counters.dropped.add(1);
+                return Completed::default();
+            }
         };
-        self.requests.release(slot);
         if code != status::OK || !(Flags::ORDINARY | Flags::FETCH).contains(request.flags) {
             self.handle_special_completion(slot, request, code);
             return Completed::default();
         }
         // The buffer of a fetch is released once the host has unpacked it.
         let fetched = request.flags.contains(Flags::FETCH).then(|| Fetched {
-            fetch: self.requests.fetches[usize::from(slot)],
+            fetch: self.fetches[usize::from(slot)],
             buffer: std::mem::replace(&mut request.buffer, NO_BUFFER),
         });
         self.leave_connection(&request);
@@ -56,12 +62,10 @@ impl<N: Nic> Core<N> {
 
     #[inline(never)]
     fn handle_special_completion(&mut self, slot: Slot, mut request: Request, code: u8) {
-        if request.flags.contains(Flags::REPLY) {
-            self.handle_reply_completion(slot, code);
-        } else if code == status::OK {
+        if code == status::OK {
             self.retire(&mut request, Ok(()));
         } else {
-            self.handle_error(Posted { request, entry: self.requests.slots[usize::from(slot)].entry }, code);
+            self.handle_error(Posted { request, entry: *self.shared.slots.entry(slot) }, code);
         }
     }
 

@@ -194,7 +194,7 @@ impl<N: Nic> Core<N> {
         }) as ConnectionId;
         self.next_conn_sn = self.next_conn_sn.wrapping_add(1);
         self.peers.insert(peer.identity, id);
-        self.counters.connections.add(1);
+        self.shared.counters.connections.add(1);
         self.tend_later(id);
         id
     }
@@ -250,13 +250,13 @@ impl<N: Nic> Core<N> {
             self.peers.remove(&connection.peer);
         }
         connection.owes_noop = false;
-        connection.handshake.stop(&mut self.agenda);
+        connection.handshake.stop(&mut self.shared.agenda);
     }
 
     /// Queues [`Self::tend`] for the next progress call.
     pub(super) fn tend_later(&mut self, id: ConnectionId) {
         if !std::mem::replace(&mut self.connections[id as usize].queued, true) {
-            self.agenda.push_chore(Chore::Connection(id));
+            self.shared.agenda.push_chore(Chore::Connection(id));
         }
     }
 
@@ -293,7 +293,7 @@ impl<N: Nic> Core<N> {
             self.free_connection(id);
             return true;
         };
-        if self.requests.credits() == 0 {
+        if self.shared.slots.free() == 0 {
             return false;
         }
         let (header, lane) = connection.number();
@@ -310,13 +310,13 @@ impl<N: Nic> Core<N> {
     fn free_connection(&mut self, id: ConnectionId) {
         self.end_connection(id);
         let mut connection = self.connections.remove(id as usize);
-        connection.retry.stop(&mut self.agenda);
+        connection.retry.stop(&mut self.shared.agenda);
         if connection.scheduled {
             self.runnable.retain(|&other| other != id);
         }
         if connection.queued {
-            self.agenda.withdraw_chore(Chore::Connection(id));
+            self.shared.agenda.withdraw_chore(Chore::Connection(id));
         }
-        self.counters.connections.add(-1);
+        self.shared.counters.connections.add(-1);
     }
 }

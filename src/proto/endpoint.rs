@@ -143,7 +143,7 @@ impl<N: Nic> Core<N> {
         self.abandon(id, Parting::Destroy);
 
         let endpoint = self.endpoints.remove(id.index());
-        let owed = if endpoint.events > 0 { self.agenda.withdraw_events(id) } else { Vec::new() };
+        let owed = if endpoint.events > 0 { self.shared.agenda.withdraw_events(id) } else { Vec::new() };
         let members = &mut self.connections[endpoint.connection as usize].endpoints;
         members.swap_remove(endpoint.position as usize);
         match members.get(endpoint.position as usize) {
@@ -169,7 +169,7 @@ impl<N: Nic> Core<N> {
         endpoint.flags.insert(Flags::FAILED);
         endpoint.error = cause.error();
         let peer = self.connections[endpoint.connection as usize].peer;
-        self.counters.peer_errors.add(1);
+        self.shared.counters.peer_errors.add(1);
         self.push_event(Event::Failed(Failure { endpoint: id, peer, cause, repeat }));
         self.abandon(id, Parting::Cancel);
         true
@@ -185,8 +185,8 @@ impl<N: Nic> Core<N> {
         if let Some(queues) = &mut endpoint.queues {
             queues.flushes.fail(error);
         }
-        for slot in 0..self.requests.slots.len() {
-            let mut request = self.requests.slots[slot].request;
+        for slot in 0..self.shared.slots.depth() as u16 {
+            let Some((&mut mut request, _)) = self.shared.slots.get(slot) else { continue };
             if !request.belongs_to(id) {
                 continue;
             }
@@ -197,7 +197,7 @@ impl<N: Nic> Core<N> {
             } else {
                 self.orphan(&mut request, parting);
             }
-            self.requests.slots[slot].request = request;
+            *self.shared.slots.get(slot).unwrap().0 = request;
         }
         for index in 0..self.connections[connection].parked.len() {
             let mut packet = self.connections[connection].parked[index];

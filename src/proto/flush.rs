@@ -178,10 +178,10 @@ impl<N: Nic> Core<N> {
 
     /// Whether every operation, pending request and callback has run its course.
     pub fn is_flushed(&self) -> bool {
-        self.unflushed() == 0 && self.backlogged == 0 && self.agenda.events().is_empty()
+        self.unflushed() == 0 && self.backlogged == 0 && self.shared.agenda.events().is_empty()
     }
 
     fn unflushed(&self) -> usize {
-        self.requests.in_flight() + self.parked - self.background
+        self.shared.slots.requests() + self.parked - self.background
     }
 }

@@ -19,7 +19,7 @@ impl<N: Nic> Core<N> {
         let connection = &mut self.connections[id as usize];
         if connection.conn_sn == conn_sn && connection.state == State::Open && !connection.is_accepted() {
             connection.next = connection.next.with_generation(generation);
-            connection.handshake.stop(&mut self.agenda);
+            connection.handshake.stop(&mut self.shared.agenda);
             self.reopen(id);
         }
     }
@@ -30,9 +30,9 @@ impl<N: Nic> Core<N> {
         if connection.is_accepted() || connection.handshake.is_running() {
             return;
         }
-        let now = self.nic.now();
+        let now = self.shared.nic.now();
         connection.awaited_since.get_or_insert(now);
-        connection.handshake.start(&mut self.agenda, || now);
+        connection.handshake.start(&mut self.shared.agenda, || now);
         self.tend_now(id);
     }
 
@@ -44,7 +44,7 @@ impl<N: Nic> Core<N> {
             return self.fail_connection(id, Cause::ConnectTimeout);
         }
         if !connection.sleepers.is_empty() {
-            connection.handshake.start(&mut self.agenda, || now);
+            connection.handshake.start(&mut self.shared.agenda, || now);
         }
         self.ping(id);
     }
@@ -58,7 +58,7 @@ impl<N: Nic> Core<N> {
     /// Pings every peer, at most once a second. UCP's keepalive stops at the first endpoint that
     /// refuses its message, and so would miss the death of the others.
     pub fn check_all(&mut self) {
-        let now = self.nic.now();
+        let now = self.shared.nic.now();
         if now >= self.next_check {
             self.next_check = now + Duration::from_secs(1);
             self.peers.values().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.ping(id));

@@ -30,8 +30,10 @@ mod retry;
 mod rma;
 mod send;
 mod service;
+mod shared;
 #[cfg(test)]
 mod simulation;
+mod slots;
 mod stream;
 pub mod wire;
 
@@ -59,15 +61,14 @@ use self::agenda::Agenda;
 use self::buffers::{RxPool, TxPool};
 use self::connection::{Connection, ConnectionId};
 use self::endpoint::Endpoint;
+use self::nic::Entry;
 use self::pending::Turn;
-use self::request::Requests;
+use self::shared::Shared;
+use self::slots::Slots;
 use self::stream::Streams;
 
 /// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;
-
-/// The entry type of a NIC's send queue.
-type Entry<N> = <<N as Nic>::Queue as Queue>::Entry;
 
 /// What an interface is opened with.
 #[derive(Clone, Debug)]
@@ -99,13 +100,12 @@ pub struct Settings {
 /// The protocol state of one interface.
 pub struct Core<N: Nic> {
     /// First, so that the queue pair goes before the address handles that its requests name.
-    nic: N,
+    shared: Shared<N>,
     /// Free slots at or below which a sender goes through full admission.
     reserve: usize,
-    agenda: Agenda,
     /// Nothing may start until all earlier operations have completed.
     fenced: bool,
-    requests: Requests<Entry<N>>,
+    fetches: Box<[Fetch]>,
     endpoints: Slab<Endpoint>,
     connections: Slab<Connection<N>>,
     /// The open connection to each peer.
@@ -126,7 +126,6 @@ pub struct Core<N: Nic> {
     parked: usize,
     /// Requests, in the device or parked, that no flush waits for.
     background: usize,
-    counters: Counters,
     settings: Settings,
 }
 
@@ -135,9 +134,8 @@ impl<N: Nic> Core<N> {
     pub fn new(mut nic: N, settings: Settings) -> Result<Self, N::Error> {
         Ok(Self {
             reserve: admission::reserve(&settings),
-            agenda: Agenda::default(),
             fenced: false,
-            requests: Requests::new(settings.send_depth),
+            fetches: vec![Fetch::default(); settings.send_depth.into()].into(),
             endpoints: Slab::new(),
             connections: Slab::new(),
             peers: FxHashMap::default(),
@@ -151,21 +149,25 @@ impl<N: Nic> Core<N> {
             backlogged: 0,
             parked: 0,
             background: 0,
-            counters: Counters::default(),
+            shared: Shared {
+                nic,
+                slots: Slots::new(settings.send_depth),
+                agenda: Agenda::default(),
+                counters: Counters::default(),
+            },
             settings,
-            nic,
         })
     }
 
     /// The device.
     #[inline(always)]
     pub fn nic(&mut self) -> &mut N {
-        &mut self.nic
+        &mut self.shared.nic
     }
 
     /// The interface's counters.
     pub fn counters(&self) -> &Counters {
-        &self.counters
+        &self.shared.counters
     }
 
     /// Most bytes in an RDMA through a send buffer.

@@ -43,6 +43,9 @@ pub trait Queue {
     }
 }
 
+/// The entry type of a NIC's send queue.
+pub(super) type Entry<N> = <<N as Nic>::Queue as Queue>::Entry;
+
 /// A buffer in registered memory.
 pub trait Registered {
     /// The whole buffer, as an entry names it.

@@ -148,7 +148,7 @@ impl<N: Nic> Core<N> {
             if !std::mem::replace(&mut connection.scheduled, true) {
                 self.runnable.push_back(id);
             }
-            self.agenda.wake();
+            self.shared.agenda.wake();
         }
     }
 
@@ -190,7 +190,7 @@ impl<N: Nic> Core<N> {
                         self.turn = Some(Turn {
                             endpoint,
                             bundle: None,
-                            credits: self.requests.credits(),
+                            credits: self.shared.slots.free(),
                             requests: 0,
                         });
                         return self.next_request(endpoint);
@@ -226,7 +226,7 @@ impl<N: Nic> Core<N> {
         let id = turn.endpoint;
         let endpoint = self.endpoints.get_mut(id.index())?;
         turn.requests += 1;
-        let credits = self.requests.credits();
+        let credits = self.shared.slots.free();
         let has_room = turn.bundle.is_some() || (credits > 0 && turn.credits < credits + TURN_ENTRIES);
         let goes_on = has_room && turn.requests < TURN_REQUESTS;
         if answer != Dispatched::Done {
@@ -256,7 +256,7 @@ impl<N: Nic> Core<N> {
         let stuck =
             turn.requests == 1 && endpoint.wants == Need::ANY && endpoint.flags.contains(Flags::PENDING);
         self.schedule(turn.endpoint);
-        !stuck || self.requests.credits() < turn.credits
+        !stuck || self.shared.slots.free() < turn.credits
     }
 
     /// Takes a destroyed endpoint out of its turn.

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::agenda::{Chore, Event, Timer};
 use super::nic::{AddressHandle, Nic};
-use super::request::{Flags, Lane, Request, Slot};
+use super::request::Slot;
 use super::stream::{State, StreamId};
 use super::wire::{Header, Introduction, Kind};
 use super::{Core, fault};
@@ -57,14 +57,14 @@ impl<N: Nic> Core<N> {
             stream.owes = Some(kind);
         }
         if !std::mem::replace(&mut stream.replying, true) && !self.send_reply(reference) {
-            self.agenda.push_chore(Chore::Stream(reference));
+            self.shared.agenda.push_chore(Chore::Stream(reference));
         }
     }
 
     /// Sends what the stream owes. Returns false if that needs a slot.
     pub(super) fn send_reply(&mut self, reference: StreamId) -> bool {
         // A probe of a dead host keeps its slot for seconds, so probes get only a few slots.
-        let probes_wait = self.streams.replies.probes_posted > self.requests.slots.len() / 8;
+        let probes_wait = self.streams.replies.probes_posted > self.shared.slots.depth() / 8;
         let Some(stream) = self.streams.get(reference) else { return true };
         let (Some(kind), Some(handle)) = (stream.owes, &stream.handle) else {
             stream.replying = false;
@@ -77,7 +77,7 @@ impl<N: Nic> Core<N> {
             }
             return true;
         }
-        if self.requests.credits() == 0 {
+        if self.shared.slots.free() == 0 {
             return false;
         }
         let (handle, own) = (handle.clone(), &self.settings.address.identity);
@@ -90,10 +90,9 @@ impl<N: Nic> Core<N> {
         let payload = introduction.emit_reply(stream.sender.qkey);
         stream.owes = None;
 
-        let (slot, _) = self.requests.take(Request::bare(0, Lane::Rdma, Flags::CONTROL | Flags::REPLY));
+        let slot = self.shared.slots.take_for_reply();
         let mut entry = super::Entry::<N>::default();
         entry.set_inline_send(to, header.0, &payload[..]).expect("a reply fits any entry");
-        self.background += 1;
         self.streams.replies.probes_posted += usize::from(kind == Kind::Probe);
         self.streams.replies.posted.insert(slot, (reference, kind, handle));
         self.post(&entry, slot, true, false);
@@ -102,12 +101,11 @@ impl<N: Nic> Core<N> {
 
     /// A reply's fate says whether the stream's sender lives. It never fails an endpoint of ours.
     pub(super) fn handle_reply_completion(&mut self, slot: Slot, code: u8) {
-        self.background -= 1;
         let Some((reference, kind, _handle)) = self.streams.replies.posted.remove(&slot) else { return };
         self.streams.replies.probes_posted -= usize::from(kind == Kind::Probe);
         self.judge_stream(reference, kind, code);
         if kind == Kind::Probe {
-            while self.streams.replies.probes_posted <= self.requests.slots.len() / 8
+            while self.streams.replies.probes_posted <= self.shared.slots.depth() / 8
                 && let Some(next) = self.streams.replies.deferred.pop_front()
             {
                 self.owe_reply(next, Kind::Probe);
@@ -136,7 +134,7 @@ impl<N: Nic> Core<N> {
             self.push_event(Event::Resume(reference));
         }
         if kind == Kind::Accept && code == status::REMOTE_NOT_READY {
-            self.agenda.start_timer(self.nic.now() + ACCEPT_DELAY, Timer::Reply(reference));
+            self.shared.agenda.start_timer(self.shared.nic.now() + ACCEPT_DELAY, Timer::Reply(reference));
         }
     }
 
@@ -153,7 +151,7 @@ impl<N: Nic> Core<N> {
 
     /// Probes every stream, to win back the address handles of those that are gone.
     pub fn probe_all(&mut self) {
-        let now = self.nic.now();
+        let now = self.shared.nic.now();
         if now >= self.streams.replies.next_sweep {
             self.streams.replies.next_sweep = now + SWEEP_DELAY;
             self.visit(usize::MAX, true);
@@ -161,7 +159,7 @@ impl<N: Nic> Core<N> {
     }
 
     fn visit(&mut self, count: usize, urgent: bool) {
-        let now = self.nic.now();
+        let now = self.shared.nic.now();
         for _ in 0..count.min(self.streams.replies.order.len()) {
             let Some(reference) = self.streams.replies.order.pop_front() else { return };
             let Some(stream) = self.streams.get(reference) else { continue };

@@ -48,7 +48,7 @@ pub trait Host {
 pub fn progress<H: Host>(host: &H) -> u32 {
     let limits = || host.core(|core| (core.settings.send_poll, core.settings.receive_poll));
     let (mut sends_left, mut receives_left) = limits();
-    while let Some(completion) = host.core(|core| core.nic.queue().poll()) {
+    while let Some(completion) = host.core(|core| core.shared.nic.queue().poll()) {
         if completion.is_send() {
             complete(host, completion);
             sends_left -= 1;
@@ -65,9 +65,9 @@ pub fn progress<H: Host>(host: &H) -> u32 {
     }
     let (sends, receives) = (limits().0 - sends_left, limits().1 - receives_left);
     if receives > 0 {
-        host.core(|core| core.rx.replenish(&mut core.nic, receives as usize));
+        host.core(|core| core.rx.replenish(&mut core.shared.nic, receives as usize));
     }
-    sends + receives + if host.core(|core| core.agenda.needs_attention()) { serve(host) } else { 0 }
+    sends + receives + if host.core(|core| core.shared.agenda.needs_attention()) { serve(host) } else { 0 }
 }
 
 #[inline(always)]
@@ -132,7 +132,7 @@ fn deliver_in_place<H: Host>(host: &H, message: Message, buffer: RxBuffer) {
     if host.deliver(message) {
         host.core(|core| core.rx.hold_back());
     } else {
-        host.core(|core| core.rx.repost(core.nic.queue(), buffer));
+        host.core(|core| core.rx.repost(core.shared.nic.queue(), buffer));
     }
 }
 
@@ -163,9 +163,9 @@ fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
 /// Does the work that no completion carries. Returns how much.
 #[inline(never)]
 fn serve<H: Host>(host: &H) -> u32 {
-    let mut count = host.core(|core| if !core.agenda.has_timers() { 0 } else { core.run_timers() });
+    let mut count = host.core(|core| if !core.shared.agenda.has_timers() { 0 } else { core.run_timers() });
     // Callbacks can queue events without end, so those wait for the next call.
-    for _ in 0..2 * host.core(|core| core.agenda.events().len()) {
+    for _ in 0..2 * host.core(|core| core.shared.agenda.events().len()) {
         match host.core(Core::pop_event) {
             Some(Event::Complete(_, token, status)) => host.complete(token, status),
             Some(Event::Failed(failure)) => {
@@ -177,12 +177,12 @@ fn serve<H: Host>(host: &H) -> u32 {
         }
         count += 1;
     }
-    if host.core(|core| core.agenda.has_chores()) {
+    if host.core(|core| core.shared.agenda.has_chores()) {
         count += host.core(Core::run_chores);
     }
     let (dispatched, unfinished) = dispatch(host);
     host.core(|core| {
-        core.rx.replenish(&mut core.nic, 0);
+        core.rx.replenish(&mut core.shared.nic, 0);
         core.settle(unfinished);
     });
     count + dispatched
@@ -215,6 +215,6 @@ fn dispatch<H: Host>(host: &H) -> (u32, bool) {
             futile += 1;
         }
     }
-    host.core(Core::ring);
+    host.core(|core| core.shared.ring());
     (useful, unfinished)
 }

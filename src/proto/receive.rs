@@ -81,10 +81,10 @@ impl<N: Nic> Core<N> {
         {
             return self.hold(index, distance, kind, length, completion);
         }
-        self.counters.dropped.add(i64::from(verdict != Verdict::Handled));
+        self.shared.counters.dropped.add(i64::from(verdict != Verdict::Handled));
         // A queue pair in error would flush the buffer again at once.
         if completion.status != status::FLUSHED && self.rx.holds(completion.req_id, 0) {
-            self.rx.repost(self.nic.queue(), completion.req_id);
+            self.rx.repost(self.shared.nic.queue(), completion.req_id);
         }
         None
     }
@@ -107,7 +107,7 @@ impl<N: Nic> Core<N> {
     fn find_stream(&mut self, completion: cq::Entry) -> Option<usize> {
         let (qp, generation) = (completion.src_qp, Header(completion.immediate).generation());
         if completion.ah == UNKNOWN_AH
-            && let Some(gid) = self.nic.queue().unknown_sender()
+            && let Some(gid) = self.shared.nic.queue().unknown_sender()
         {
             return self.streams.find_by_generation(gid, qp, generation);
         }
@@ -166,7 +166,7 @@ impl<N: Nic> Core<N> {
             let length = usize::from(length);
             let mut words = vec![0u64; length.div_ceil(8)].into_boxed_slice();
             words.as_mut_bytes()[..length].copy_from_slice(&self.rx.bytes(buffer)[..length]);
-            self.rx.repost(self.nic.queue(), buffer);
+            self.rx.repost(self.shared.nic.queue(), buffer);
             Place::Heap(words)
         };
         if stream.held.len() <= distance {
@@ -174,7 +174,7 @@ impl<N: Nic> Core<N> {
         }
         stream.held[distance] = Some(Packet { kind, id: Header(completion.immediate).id(), length, place });
         stream.smooth = false;
-        self.counters.reordered.add(i64::from(distance > 0));
+        self.shared.counters.reordered.add(i64::from(distance > 0));
         ready.then(|| self.streams.reference(index))
     }
 
@@ -209,7 +209,7 @@ impl<N: Nic> Core<N> {
             return None;
         }
         let Some((id, place)) = wire::parse_part(&self.packet_bytes(buffer)[..end], *offset) else {
-            self.counters.dropped.add(1);
+            self.shared.counters.dropped.add(1);
             return None;
         };
         *offset += wire::part_len(place.len());
@@ -218,7 +218,7 @@ impl<N: Nic> Core<N> {
 
     pub(super) fn discard(&mut self, packet: &Packet) {
         if let Some(buffer) = packet.buffer() {
-            self.rx.give_back(self.nic.queue(), buffer);
+            self.rx.give_back(self.shared.nic.queue(), buffer);
         }
     }
 
@@ -238,8 +238,8 @@ impl<N: Nic> Core<N> {
 
     /// Takes back a buffer that the host has kept.
     pub fn release(&mut self, buffer: RxBuffer) {
-        self.rx.give_back(self.nic.queue(), buffer);
-        self.rx.replenish(&mut self.nic, 0);
+        self.rx.give_back(self.shared.nic.queue(), buffer);
+        self.rx.replenish(&mut self.shared.nic, 0);
     }
 }
 

@@ -1,24 +1,17 @@
 //! Request slots. There is one per send queue credit, and its index is the request id.
 
-use efa_io::sq::NARROW_SIZE;
-use efa_io::wqe::Wqe;
-
 use super::buffers::{NO_BUFFER, TxBuffer};
 use super::connection::ConnectionId;
 use super::endpoint::EndpointId;
-use super::nic::{Nic, Queue};
-use super::rma::Fetch;
+use super::nic::Nic;
+use super::shared::{Doorbell, Tally};
+pub(super) use super::slots::Slot;
 use super::wire::Header;
-use super::{Core, Counters, Entry, Token};
-
-/// Index of a slot.
-pub(super) type Slot = u16;
+use super::{Core, Entry, Token};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(super) struct Flags: u8 {
-        /// The slot is not in use.
-        const FREE = 1 << 0;
         /// No endpoint waits for it.
         const ORPHAN = 1 << 1;
         /// No interface flush waits for it either.
@@ -27,8 +20,6 @@ bitflags::bitflags! {
         const ABANDONED = 1 << 3;
         /// A read whose data the host unpacks.
         const FETCH = 1 << 4;
-        /// An `Accept` or `Probe`, which belongs to a stream and to no connection.
-        const REPLY = 1 << 5;
         /// A send that names the host's memory.
         const ZERO_COPY = 1 << 6;
         /// Its entry holds its payload.
@@ -81,7 +72,7 @@ impl Request {
     }
 
     pub fn belongs_to(&self, endpoint: EndpointId) -> bool {
-        self.endpoint == endpoint && !self.flags.intersects(Flags::FREE | Flags::ORPHAN)
+        self.endpoint == endpoint && !self.flags.intersects(Flags::ORPHAN)
     }
 }
 
@@ -91,65 +82,6 @@ impl Request {
 pub(super) struct Posted<E> {
     pub entry: E,
     pub request: Request,
-}
-
-pub(super) struct Requests<E> {
-    pub slots: Box<[Posted<E>]>,
-    /// Where the data of each slot's read goes, if it is a fetch.
-    pub fetches: Box<[Fetch]>,
-    /// The first free slot. Each has the next in its request's `epoch`.
-    first_free: Slot,
-    credits: usize,
-}
-
-impl<E: Wqe> Requests<E> {
-    pub fn new(depth: u16) -> Self {
-        let free = |next: u16| Request { epoch: next.into(), ..Request::bare(0, Lane::Rdma, Flags::FREE) };
-        Self {
-            slots: (1..=depth).map(|next| Posted { entry: E::default(), request: free(next) }).collect(),
-            fetches: vec![Fetch::default(); depth.into()].into(),
-            first_free: 0,
-            credits: depth.into(),
-        }
-    }
-
-    /// Free slots, which are the send queue's credits.
-    #[inline(always)]
-    pub fn credits(&self) -> usize {
-        self.credits
-    }
-
-    pub fn in_flight(&self) -> usize {
-        self.slots.len() - self.credits
-    }
-
-    /// Fills a slot that admission has made sure of, and returns it with its entry.
-    #[inline(always)]
-    pub fn take(&mut self, request: Request) -> (Slot, &mut E) {
-        // The last free slot leads past the end, so taking one too many fails here.
-        let slot = self.first_free;
-        let posted = &mut self.slots[usize::from(slot)];
-        self.first_free = posted.request.epoch as Slot;
-        self.credits -= 1;
-        posted.request = request;
-        (slot, &mut posted.entry)
-    }
-
-    /// The request in `slot`, if it is in use.
-    #[inline(always)]
-    pub fn get(&self, slot: Slot) -> Option<Request> {
-        Some(self.slots.get(usize::from(slot))?.request)
-            .filter(|request| !request.flags.contains(Flags::FREE))
-    }
-
-    /// Frees a slot that is in use.
-    #[inline(always)]
-    pub fn release(&mut self, slot: Slot) {
-        let request = &mut self.slots[usize::from(slot)].request;
-        (request.flags, request.epoch) = (Flags::FREE, self.first_free.into());
-        self.first_free = slot;
-        self.credits += 1;
-    }
 }
 
 /// A slot and a send buffer, held while the host packs data. The host must commit it.
@@ -175,49 +107,21 @@ impl<N: Nic> Core<N> {
     /// Posts and counts the entry for `slot`.
     #[inline(always)]
     pub(super) fn post(&mut self, entry: &Entry<N>, slot: Slot, inline: bool, batched: bool) {
-        post(self.nic.queue(), &self.counters, entry, slot, inline, batched);
+        let tally = Tally { cargo: srd_counters::Cargo::Message, inline, bytes: 0 };
+        self.shared.post(entry, slot, tally, if batched { Doorbell::Later } else { Doorbell::Now });
     }
 
     /// The same for the entry that has just been built in the slot.
     #[inline(always)]
     pub(super) fn post_kept(&mut self, slot: Slot, inline: bool, batched: bool) {
-        let entry = &self.requests.slots[usize::from(slot)].entry;
-        // A standard entry is still in registers, and a copy keeps it there across the fence.
-        if size_of_val(entry) == NARROW_SIZE {
-            self.post(&{ *entry }, slot, inline, batched);
-        } else {
-            post(self.nic.queue(), &self.counters, entry, slot, inline, batched);
-        }
+        let tally = Tally { cargo: srd_counters::Cargo::Message, inline, bytes: 0 };
+        self.shared.post_kept(slot, tally, if batched { Doorbell::Later } else { Doorbell::Now });
     }
 
     /// Gives a built entry a slot, and posts it.
     pub(super) fn post_packet(&mut self, packet: &Posted<Entry<N>>, batched: bool) {
-        let (slot, kept) = self.requests.take(packet.request);
+        let (slot, kept) = self.shared.slots.take(packet.request);
         *kept = packet.entry;
         self.post(&packet.entry, slot, packet.request.flags.contains(Flags::INLINE), batched);
-    }
-
-    /// Rings for the entries that were posted batched.
-    pub(super) fn ring(&mut self) {
-        if self.nic.queue().ring() {
-            self.counters.unrung_wqes.add(-1);
-        }
-    }
-}
-
-#[inline(always)]
-fn post<Q: Queue>(
-    queue: &mut Q,
-    counters: &Counters,
-    entry: &Q::Entry,
-    slot: Slot,
-    inline: bool,
-    batched: bool,
-) {
-    counters.count_entry(srd_counters::Cargo::Message, inline, 0);
-    if !batched {
-        queue.post(entry, slot);
-    } else if !queue.post_batched(entry, slot) {
-        counters.unrung_wqes.add(1);
     }
 }

@@ -36,7 +36,7 @@ impl<N: Nic> Core<N> {
         if back_off {
             connection.allowance = 0;
             if !connection.retry.is_running() {
-                connection.retry.start(&mut self.agenda, || self.nic.now());
+                connection.retry.start(&mut self.shared.agenda, || self.shared.nic.now());
             }
         } else {
             connection.allowance += 1;
@@ -61,21 +61,21 @@ impl<N: Nic> Core<N> {
     pub(super) fn repost(&mut self, id: ConnectionId) -> bool {
         while let connection = &mut self.connections[id as usize]
             && connection.allowance > 0
-            && self.requests.credits() > 0
+            && self.shared.slots.free() > 0
             && let Some(packet) = connection.parked.pop_front()
         {
             connection.allowance -= 1;
             self.parked -= 1;
-            self.counters.retries.add(1);
+            self.shared.counters.retries.add(1);
             self.post_packet(&packet, true);
         }
-        self.ring();
+        self.shared.ring();
         let connection = &mut self.connections[id as usize];
         if !connection.parked.is_empty() {
             return connection.allowance == 0;
         }
         connection.allowance = 0;
-        connection.retry.stop(&mut self.agenda);
+        connection.retry.stop(&mut self.shared.agenda);
         self.reopen(id);
         true
     }

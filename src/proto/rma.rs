@@ -129,7 +129,7 @@ impl<N: Nic> Core<N> {
         self.admit(id, need(Rdma::Read, true))?;
         let (buffer, batched) = (self.tx.take(), self.endpoints[id.index()].batches());
         let (slot, to) = self.start_rdma(id, Flags::FETCH, buffer, completion);
-        self.requests.fetches[usize::from(slot)] = fetch;
+        self.fetches[usize::from(slot)] = fetch;
         let mut entry = Entry::<N>::default();
         entry.set_rdma(to, Rdma::Read, remote, self.tx.range(buffer, 0, fetch.length));
         self.post(&entry, slot, false, batched);
@@ -182,7 +182,7 @@ impl<N: Nic> Core<N> {
             self.tend_later(connection);
         }
         if !self.endpoints[id.index()].batches() {
-            self.ring();
+            self.shared.ring();
         }
         self.complete_after_outstanding(id, completion, Ok(()));
         Ok(())
@@ -190,7 +190,7 @@ impl<N: Nic> Core<N> {
 
     #[inline(always)]
     fn has_slot_for(&self, connection: ConnectionId) -> bool {
-        let credits = self.requests.credits();
+        let credits = self.shared.slots.free();
         credits > self.reserve || (credits > 0 && !self.has_its_share(&self.connections[connection as usize]))
     }
 
@@ -205,11 +205,11 @@ impl<N: Nic> Core<N> {
             self.parked -= 1;
             self.post_packet(&transfer, true);
         }
-        self.ring();
+        self.shared.ring();
         self.reopen(id);
         let connection = &mut self.connections[id as usize];
         connection.watched = true;
-        connection.overflow.is_empty() || self.requests.credits() > 0
+        connection.overflow.is_empty() || self.shared.slots.free() > 0
     }
 
     /// Ends the waiting transfers if they are the endpoint's. They are all of one list.
@@ -263,7 +263,7 @@ impl<N: Nic> Core<N> {
         completion: Option<Token>,
     ) -> (Slot, Destination) {
         let (request, destination) = self.count_rdma(id, flags);
-        (self.requests.take(Request { buffer, completion, ..request }).0, destination)
+        (self.shared.slots.take(Request { buffer, completion, ..request }).0, destination)
     }
 
     #[inline(always)]
@@ -276,8 +276,7 @@ impl<N: Nic> Core<N> {
 
     #[cold]
     fn unreserve(&mut self, slot: Slot) {
-        if let Some(mut request) = self.requests.get(slot) {
-            self.requests.release(slot);
+        if let Some(super::slots::Owner::Sender(mut request)) = self.shared.slots.release(slot) {
             self.retire(&mut request, Ok(()));
         }
     }

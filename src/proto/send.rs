@@ -120,7 +120,7 @@ impl<N: Nic> Core<N> {
         let connection = &mut self.connections[endpoint.connection as usize];
         let request = endpoint.start(id, Lane::Even, flags);
         let (header, lane) = connection.number();
-        let (slot, entry) = self.requests.take(Request { lane, buffer, ..request });
+        let (slot, entry) = self.shared.slots.take(Request { lane, buffer, ..request });
         (slot, entry, connection.destination, header)
     }
 
@@ -149,7 +149,7 @@ impl<N: Nic> Core<N> {
         self.check_length(endpoint, prefix.len() + data.length as usize)?;
         let reservation = self.reserve_message(endpoint)?;
         prefix.copy_to(self.reserved_bytes(reservation));
-        let request = &mut self.requests.slots[usize::from(reservation.slot)].request;
+        let request = self.shared.slots.get(reservation.slot).unwrap().0;
         (request.completion, request.flags) = (completion, Flags::ZERO_COPY);
         self.commit(reservation, reservation.header.with(Kind::Message, id), prefix.len(), Some(data));
         Ok(())
@@ -222,7 +222,7 @@ impl<N: Nic> Core<N> {
         }
         let (to, length) = (connection.destination, prefix + length);
         let fits = data.is_none() && self.fits_inline(length);
-        let Posted { entry, request } = &mut self.requests.slots[usize::from(slot)];
+        let (request, entry) = self.shared.slots.get(slot).unwrap();
         let inline =
             fits && entry.set_inline_send(to, header.0, &self.tx.bytes(buffer, prefix)[..length]).is_ok();
         match data {

@@ -11,47 +11,47 @@ impl<N: Nic> Core<N> {
     /// Whether a progress call has anything to look at.
     #[inline(always)]
     pub fn wants_progress(&mut self) -> bool {
-        self.agenda.needs_attention() || self.nic.queue().has_completion()
+        self.shared.agenda.needs_attention() || self.shared.nic.queue().has_completion()
     }
 
     /// Whether anything but a completion can need a progress call.
     #[inline(always)]
     pub fn has_deferred_work(&self) -> bool {
-        self.agenda.needs_attention()
+        self.shared.agenda.needs_attention()
     }
 
     /// Whether a progress call has work now.
     pub fn is_ready(&mut self) -> bool {
-        self.agenda.is_ready(|| self.nic.now()) || self.nic.queue().has_completion()
+        self.shared.agenda.is_ready(|| self.shared.nic.now()) || self.shared.nic.queue().has_completion()
     }
 
     /// When progress is next needed even if nothing completes, on the NIC's clock.
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.agenda.next_deadline()
+        self.shared.agenda.next_deadline()
     }
 
     /// Progress for an interface that is closing: calls nobody, and lets the last packets go out.
     /// Returns whether the device still has some.
     pub fn wind_down(&mut self) -> bool {
-        while let Some(completion) = self.nic.queue().poll() {
+        while let Some(completion) = self.shared.nic.queue().poll() {
             if completion.is_send() {
                 self.handle_send_completion(completion.req_id, completion.status);
             }
         }
         self.run_chores();
-        self.requests.in_flight() > 0
+        self.shared.slots.free() < self.shared.slots.depth()
     }
 
     pub(super) fn push_event(&mut self, event: Event) {
         if let Some(id) = event.endpoint() {
             self.endpoints[id.index()].events += 1;
         }
-        self.agenda.push_event(event);
+        self.shared.agenda.push_event(event);
     }
 
     /// The next failure that the host has not been told of.
     pub(super) fn pop_failure(&mut self) -> Option<Failure> {
-        let &Event::Failed(failure) = self.agenda.events().front()? else { return None };
+        let &Event::Failed(failure) = self.shared.agenda.events().front()? else { return None };
         self.pop_event().map(|_| failure)
     }
 
@@ -59,7 +59,7 @@ impl<N: Nic> Core<N> {
     #[inline(always)]
     pub(super) fn pop_event(&mut self) -> Option<Event> {
         loop {
-            let event = self.agenda.pop_event()?;
+            let event = self.shared.agenda.pop_event()?;
             if let Some(id) = event.endpoint() {
                 self.endpoints[id.index()].events -= 1;
             }
@@ -70,8 +70,8 @@ impl<N: Nic> Core<N> {
 
     /// Runs the timers that are due. Returns how many.
     pub(super) fn run_timers(&mut self) -> u32 {
-        let (now, mut count) = (self.nic.now(), 0);
-        while let Some(timer) = self.agenda.pop_due_timer(now) {
+        let (now, mut count) = (self.shared.nic.now(), 0);
+        while let Some(timer) = self.shared.agenda.pop_due_timer(now) {
             count += 1;
             match timer {
                 Timer::Retry(id) => self.handle_retry_timer(id),
@@ -86,7 +86,7 @@ impl<N: Nic> Core<N> {
     /// Does chores until one needs a slot. Returns how many it finished.
     pub(super) fn run_chores(&mut self) -> u32 {
         let mut count = 0;
-        while let Some(chore) = self.agenda.pop_chore() {
+        while let Some(chore) = self.shared.agenda.pop_chore() {
             let finished = match chore {
                 Chore::Connection(id) => {
                     self.connections[id as usize].queued = false;
@@ -99,7 +99,7 @@ impl<N: Nic> Core<N> {
                 Chore::Stream(stream) => self.send_reply(stream),
             };
             if !finished {
-                self.agenda.push_chore(chore);
+                self.shared.agenda.push_chore(chore);
                 break;
             }
             count += 1;
@@ -115,6 +115,6 @@ impl<N: Nic> Core<N> {
             (false, false) => Turns::Blocked,
             (false, true) => Turns::Finished,
         };
-        self.agenda.settle(turns, self.requests.credits() > 0);
+        self.shared.agenda.settle(turns, self.shared.slots.free() > 0);
     }
 }

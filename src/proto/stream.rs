@@ -254,7 +254,7 @@ impl<N: Nic> Core<N> {
             serial,
             held: VecDeque::new(),
             handle: None,
-            created: self.nic.now(),
+            created: self.shared.nic.now(),
             next_try: Duration::ZERO,
             expected_before: header,
         });
@@ -285,15 +285,15 @@ impl<N: Nic> Core<N> {
 
     /// Tries to make a dormant stream live, and to tell its sender so.
     pub(super) fn revive(&mut self, index: usize) {
-        let (now, reference) = (self.nic.now(), self.streams.reference(index));
+        let (now, reference) = (self.shared.nic.now(), self.streams.reference(index));
         let stream = &mut self.streams.all[index];
         if now < stream.next_try {
             return;
         }
-        match self.nic.resolve(stream.sender.gid) {
+        match self.shared.nic.resolve(stream.sender.gid) {
             Ok(handle) => {
                 self.streams.set_handle(index, Some(handle), State::Live);
-                self.counters.streams.add(1);
+                self.shared.counters.streams.add(1);
                 self.list_for_probing(reference);
                 self.owe_reply(reference, Kind::Accept);
             }
@@ -301,7 +301,7 @@ impl<N: Nic> Core<N> {
                 if std::mem::replace(&mut stream.next_try, now + REVIVAL_DELAY).is_zero() {
                     self.remember(reference, false);
                 }
-                self.nic.warn(error);
+                self.shared.nic.warn(error);
                 self.probe_all();
             }
         }
@@ -313,15 +313,15 @@ impl<N: Nic> Core<N> {
         let stream = &mut self.streams.all[index];
         let was_live = stream.handle.is_some();
         stream.was_dormant = true;
-        (stream.owes, stream.next_try) = (None, self.nic.now().max(Duration::from_nanos(1)));
+        (stream.owes, stream.next_try) = (None, self.shared.nic.now().max(Duration::from_nanos(1)));
         if state == State::Closed {
             self.discard_held(index);
         } else if over && !stream.held.is_empty() {
-            self.agenda.start_timer(self.nic.now() + DISCARD_DELAY, Timer::Discard(reference));
+            self.shared.agenda.start_timer(self.shared.nic.now() + DISCARD_DELAY, Timer::Discard(reference));
         }
         self.streams.set_handle(index, None, state);
         if was_live {
-            self.counters.streams.add(-1);
+            self.shared.counters.streams.add(-1);
             self.remember(reference, over);
         }
     }
@@ -355,14 +355,14 @@ impl<N: Nic> Core<N> {
 
     fn discard_held(&mut self, index: usize) {
         for packet in std::mem::take(&mut self.streams.all[index].held).into_iter().flatten() {
-            self.counters.dropped.add(1);
+            self.shared.counters.dropped.add(1);
             self.discard(&packet);
         }
     }
 
     fn remove_stream(&mut self, index: usize) {
         self.discard_held(index);
-        self.counters.streams.add(-i64::from(self.streams.all[index].handle.is_some()));
+        self.shared.counters.streams.add(-i64::from(self.streams.all[index].handle.is_some()));
         self.streams.set_handle(index, None, State::Closed);
         let stream = self.streams.all.remove(index);
         let key = (stream.sender.gid, stream.sender.qp);

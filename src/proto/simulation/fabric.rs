@@ -53,7 +53,7 @@ impl Node {
         // A device can take a while to learn of an address handle.
         let recognised = !self.model().one_in(16);
         self.core(|core| {
-            let Some(receive) = core.nic.rings.receives.pop_front() else { return false };
+            let Some(receive) = core.shared.nic.rings.receives.pop_front() else { return false };
             assert_eq!(receive.address, u64::from(receive.req_id) << 16);
             core.rx.bytes(receive.req_id)[..packet.bytes.len()].copy_from_slice(&packet.bytes);
             let completion = cq::Entry {
@@ -61,6 +61,7 @@ impl Node {
                 flags: cq::QUEUE_RECEIVE | cq::FLAG_IMMEDIATE,
                 length: packet.bytes.len() as u16,
                 ah: core
+                    .shared
                     .nic
                     .handles
                     .find(packet.from.0)
@@ -70,7 +71,7 @@ impl Node {
                 immediate: packet.immediate,
                 ..Default::default()
             };
-            core.nic.rings.completions.push_back(completion);
+            core.shared.nic.rings.completions.push_back(completion);
             true
         })
     }
@@ -107,9 +108,10 @@ impl World {
     pub fn collect_entries(&mut self) {
         for (index, node) in self.nodes.iter().enumerate() {
             node.assert_rung();
-            for (slot, entry) in node.core(|core| std::mem::take(&mut core.nic.rings.rung)) {
+            for (slot, entry) in node.core(|core| std::mem::take(&mut core.shared.nic.rings.rung)) {
                 let (ah, qp, qkey) = entry.decode().0.parts();
-                let gid = node.core(|core| core.nic.handles.gid(ah)).expect("the address handle exists");
+                let gid =
+                    node.core(|core| core.shared.nic.handles.gid(ah)).expect("the address handle exists");
                 let straggles = self.scenario.stragglers
                     && node.model().one_in(if self.scenario.churn { 200 } else { 20_000 });
                 self.fabric.flights.push(Flight {
@@ -139,14 +141,14 @@ impl World {
         let sender = &self.nodes[flight.node];
         let alive = sender.life == flight.life;
         if alive {
-            let gid = sender.core(|core| core.nic.handles.gid(flight.entry.decode().0.parts().0));
+            let gid = sender.core(|core| core.shared.nic.handles.gid(flight.entry.decode().0.parts().0));
             assert_eq!(gid, Some(flight.to.gid), "an address handle went before its request");
         }
         match flight.outcome {
             Some(status) if alive => {
                 let completion =
                     cq::Entry { req_id: flight.slot, status, flags: cq::QUEUE_SEND, ..Default::default() };
-                sender.core(|core| core.nic.rings.completions.push_back(completion));
+                sender.core(|core| core.shared.nic.rings.completions.push_back(completion));
             }
             // A dead sender's inline packet may still be on the wire.
             None if alive || matches!(flight.entry.decode(), (_, Operation::Send(_), Data::Inline(_))) => {
@@ -181,8 +183,8 @@ impl World {
 
         let result = self.execute(flight, target);
         if result == Err(status::LOCAL_BAD_KEY) {
-            let flags = self.nodes[flight.node]
-                .core(|core| core.requests.slots[usize::from(flight.slot)].request.flags);
+            let flags =
+                self.nodes[flight.node].core(|core| core.shared.slots.get(flight.slot).unwrap().0.flags);
             assert!(
                 flags & Flags::CONTROL == Flags::ORPHAN,
                 "the device touched memory after its completion"
@@ -209,7 +211,7 @@ impl World {
                 return Ok(());
             }
         };
-        if target.core(|core| core.nic.handles.find(flight.from.gid)).is_none() {
+        if target.core(|core| core.shared.nic.handles.find(flight.from.gid)).is_none() {
             return Err(status::REMOTE_UNKNOWN_PEER);
         }
         if key != USER_KEY {

@@ -9,14 +9,14 @@ use crate::proto::{Core, EndpointId, Nic};
 impl<N: Nic> Core<N> {
     pub(super) fn assert_consistent(&mut self) {
         let waiting = || self.connections.iter().flat_map(|(_, it)| it.parked.iter().chain(&it.overflow));
-        let posted = (0..self.requests.slots.len() as u16).filter_map(|slot| self.requests.get(slot));
+        let posted = self.shared.slots.checked_requests().into_iter();
         let requests: Vec<Request> = posted.chain(waiting().map(|it| it.request)).collect();
         let count = |test: &dyn Fn(&Request) -> bool| requests.iter().filter(|it| test(it)).count();
         assert_eq!(self.parked, waiting().count());
-        assert_eq!(self.requests.in_flight() + self.parked, requests.len());
+        assert_eq!(self.shared.slots.requests() + self.parked, requests.len());
         assert_eq!(self.background, count(&|it| it.flags.contains(RequestFlags::BACKGROUND)));
         for (id, connection) in &self.connections {
-            let own = count(&|it| it.connection as usize == id && !it.flags.contains(RequestFlags::REPLY));
+            let own = count(&|it| it.connection as usize == id);
             assert_eq!(usize::from(connection.outstanding.iter().sum::<u16>()), own);
             assert_eq!(connection.scheduled, self.runnable.contains(&(id as u32)));
             assert!(connection.sleepers.is_empty() || connection.watched);
@@ -29,10 +29,10 @@ impl<N: Nic> Core<N> {
             assert_eq!(endpoint.outstanding as usize, count(&|it| it.belongs_to(id)));
             assert_eq!(
                 endpoint.events as usize,
-                self.agenda.events().iter().filter(|it| it.endpoint() == Some(id)).count()
+                self.shared.agenda.events().iter().filter(|it| it.endpoint() == Some(id)).count()
             );
         }
-        self.agenda.assert_consistent();
+        self.shared.agenda.assert_consistent();
         for id in ids {
             for gate in [Gate::SEND, Gate::READ, Gate::WRITE] {
                 let need = Need { gate, buffer: true };

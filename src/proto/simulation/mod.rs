@@ -69,7 +69,7 @@ fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle()
         assert!(node.accept(&Packet { from: (gid, 5), immediate: header.with(Kind::Noop, 0).0, bytes }));
         assert!(node.progress_if_woken());
     }
-    assert_eq!(node.core(|core| core.counters.dropped.get()), 0);
+    assert_eq!(node.core(|core| core.shared.counters.dropped.get()), 0);
 }
 
 proptest! {

@@ -93,7 +93,7 @@ impl Node {
     }
 
     pub fn assert_rung(&self) {
-        assert!(self.core(|core| core.nic.rings.unrung.is_empty()), "an entry waits for a doorbell");
+        assert!(self.core(|core| core.shared.nic.rings.unrung.is_empty()), "an entry waits for a doorbell");
     }
 
     /// Checks that a node with no endpoints and no peers holds nothing.
@@ -101,14 +101,14 @@ impl Node {
         self.core(|core| {
             assert!(core.endpoints.is_empty() && core.connections.is_empty() && core.peers.is_empty());
             assert_eq!(
-                (core.requests.in_flight(), core.parked, core.background, core.backlogged),
+                (core.shared.slots.requests(), core.parked, core.background, core.backlogged),
                 (0, 0, 0, 0)
             );
             assert_eq!(
-                (core.tx.in_use(), core.nic.handles.live().len(), core.counters.streams.get()),
+                (core.tx.in_use(), core.shared.nic.handles.live().len(), core.shared.counters.streams.get()),
                 (0, 0, 0)
             );
-            assert!(core.is_flushed() && !core.wants_progress() && !core.agenda.has_timers());
+            assert!(core.is_flushed() && !core.wants_progress() && !core.shared.agenda.has_timers());
             let held = core.streams.all.iter().map(|(_, stream)| stream.held.iter().flatten().count()).sum();
             assert!(core.rx.held_back() <= held, "a receive buffer has leaked");
         });

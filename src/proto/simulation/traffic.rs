@@ -27,7 +27,7 @@ impl Node {
         if self.endpoints().len() >= MAX_ENDPOINTS {
             return;
         }
-        let Ok(handle) = self.core(|core| core.nic.resolve(peer.address.identity.gid)) else {
+        let Ok(handle) = self.core(|core| core.shared.nic.resolve(peer.address.identity.gid)) else {
             self.model().totals.count("address handles refused");
             return self.core(Core::probe_all);
         };
@@ -109,7 +109,7 @@ impl Node {
 
     fn expect_fence(&self, name: usize) {
         // A completion that is already queued is of an operation that has ended.
-        if self.core(|core| core.agenda.events().is_empty()) {
+        if self.core(|core| core.shared.agenda.events().is_empty()) {
             let endpoint = &mut self.model().endpoints[name];
             endpoint.fenced.clone_from(&endpoint.open);
         }

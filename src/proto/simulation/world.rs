@@ -297,7 +297,8 @@ impl World {
 
 fn record_counters(node: &Node) {
     let [reordered, retries, dropped] = node.core(|core| {
-        [&core.counters.reordered, &core.counters.retries, &core.counters.dropped].map(|it| it.get())
+        [&core.shared.counters.reordered, &core.shared.counters.retries, &core.shared.counters.dropped]
+            .map(|it| it.get())
     });
     let totals = &mut node.model().totals;
     totals.add_to("packets reordered", reordered);
