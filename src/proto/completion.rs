@@ -38,7 +38,7 @@ impl<N: Nic> Core<N> {
         let mut request = match self.shared.slots.release(slot) {
             Some(super::slots::Owner::Sender(request)) => request,
             Some(super::slots::Owner::Receiver) => {
-                self.handle_reply_completion(slot, code);
+                self.receiver.handle_reply_completion(&mut self.shared, slot, code);
                 return Completed::default();
             }
             None => {

@@ -24,7 +24,7 @@ impl EndpointId {
 pub(super) type ConnectionId = u32;
 
 /// Names a stream, and no later one in the same place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct StreamId {
     pub index: u32,
     pub serial: u32,

@@ -22,19 +22,19 @@ mod handshake;
 mod ids;
 mod nic;
 mod pending;
-mod probe;
+mod pool;
 mod progress;
-mod receive;
+mod recv;
 mod request;
 mod retry;
 mod rma;
 mod send;
 mod service;
+mod settings;
 mod shared;
 #[cfg(test)]
 mod simulation;
 mod slots;
-mod stream;
 pub mod wire;
 
 use std::collections::VecDeque;
@@ -45,57 +45,30 @@ use slab::Slab;
 use srd_counters::Counters;
 
 pub use self::admission::Refusal;
-pub use self::buffers::{Growth, RxBuffer};
 pub use self::fault::{Cause, Error, Failure, Status};
 pub use self::flush::Flushed;
 pub use self::ids::{EndpointId, Token};
 pub use self::nic::{AddressHandle, Nic, Pool, Queue, Registered};
 pub use self::pending::Dispatched;
 pub use self::progress::{Host, progress};
-pub use self::receive::Message;
+pub use self::recv::{Message, RxBuffer};
 pub use self::request::Reservation;
 pub use self::rma::{Fetch, Fetched, Transfer};
+pub use self::settings::{Growth, Settings};
 
-use self::address::{Address, Identity};
+use self::address::Identity;
 use self::agenda::Agenda;
-use self::buffers::{RxPool, TxPool};
+use self::buffers::TxPool;
 use self::connection::{Connection, ConnectionId};
 use self::endpoint::Endpoint;
 use self::nic::Entry;
 use self::pending::Turn;
+use self::recv::Receiver;
 use self::shared::Shared;
 use self::slots::Slots;
-use self::stream::Streams;
 
 /// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;
-
-/// What an interface is opened with.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// The interface's own address.
-    pub address: Address,
-    /// Most bytes in a packet sent, which is no more than the address takes.
-    pub segment: u16,
-    /// Most requests in the send queue.
-    pub send_depth: u16,
-    /// Most buffers in the receive queue.
-    pub receive_depth: u16,
-    /// Most payload bytes to put in an entry.
-    pub inline_size: usize,
-    /// Most send completions to take in one progress call.
-    pub send_poll: u32,
-    /// Most packets to take in one progress call.
-    pub receive_poll: u32,
-    /// How the pool of send buffers grows.
-    pub send_buffers: Growth,
-    /// Most receive buffers. At this limit reception stops until the host releases some.
-    pub receive_limit: Option<usize>,
-    /// Whether the device gives a packet back when its receiver is not ready.
-    pub finite_retry: bool,
-    /// How long RDMA waits for a live peer to answer the handshake.
-    pub connect_timeout: Duration,
-}
 
 /// The protocol state of one interface.
 pub struct Core<N: Nic> {
@@ -113,9 +86,8 @@ pub struct Core<N: Nic> {
     next_conn_sn: u32,
     /// The earliest time to check on all peers again.
     next_check: Duration,
-    streams: Streams<N>,
+    receiver: Receiver<N>,
     tx: TxPool<N::Buffer>,
-    rx: RxPool<N::Buffer>,
     /// Connections with pending requests that wait only for their turn and a free slot.
     runnable: VecDeque<ConnectionId>,
     /// The endpoint whose pending requests are being dispatched.
@@ -141,9 +113,8 @@ impl<N: Nic> Core<N> {
             peers: FxHashMap::default(),
             next_conn_sn: 0,
             next_check: Duration::ZERO,
-            streams: Streams::new(settings.address.identity.qkey),
             tx: TxPool::new(&mut nic, settings.send_buffers)?,
-            rx: RxPool::new(&mut nic, settings.receive_depth, settings.receive_limit)?,
+            receiver: Receiver::new(&mut nic, &settings)?,
             runnable: VecDeque::new(),
             turn: None,
             backlogged: 0,
@@ -168,6 +139,22 @@ impl<N: Nic> Core<N> {
     /// The interface's counters.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// The bytes of the message that is being delivered, aligned to at least 8.
+    #[inline(always)]
+    pub fn message_bytes(&mut self, message: &Message) -> &mut [u8] {
+        self.receiver.message_bytes(message)
+    }
+
+    /// Takes back a buffer that the host has kept.
+    pub fn release(&mut self, buffer: RxBuffer) {
+        self.receiver.release(&mut self.shared, buffer);
+    }
+
+    /// Probes every sender, to win back the address handles of those that are gone.
+    pub fn probe_all(&mut self) {
+        self.receiver.probe_all(&mut self.shared);
     }
 
     /// Most bytes in an RDMA through a send buffer.

@@ -4,15 +4,14 @@ use efa_io::cq;
 use zerocopy::transmute;
 
 use super::agenda::Event;
-use super::buffers::RxBuffer;
 use super::completion::Completed;
 use super::fault::{Failure, Status};
+use super::ids::StreamId;
 use super::nic::{Nic, Queue};
 use super::pending::Dispatched;
-use super::receive::{Message, Packet};
+use super::recv::{Arrival, Message, Packet, RxBuffer};
 use super::rma::Fetched;
-use super::stream::StreamId;
-use super::wire::Kind;
+use super::wire::{Kind, News};
 use super::{Core, Token};
 
 /// The application of a [`Core`].
@@ -65,7 +64,7 @@ pub fn progress<H: Host>(host: &H) -> u32 {
     }
     let (sends, receives) = (limits().0 - sends_left, limits().1 - receives_left);
     if receives > 0 {
-        host.core(|core| core.rx.replenish(&mut core.shared.nic, receives as usize));
+        host.core(|core| core.receiver.replenish(&mut core.shared, receives as usize));
     }
     sends + receives + if host.core(|core| core.shared.agenda.needs_attention()) { serve(host) } else { 0 }
 }
@@ -105,7 +104,7 @@ fn report_failures<H: Host>(host: &H) {
 
 #[inline(always)]
 fn receive<H: Host>(host: &H, completion: cq::Entry) {
-    match host.core(|core| core.try_receive(&completion)) {
+    match host.core(|core| core.receiver.try_receive(&completion)) {
         Some(message) => deliver_in_place(host, message, completion.req_id),
         None => {
             // As two words, it stays in registers.
@@ -118,29 +117,29 @@ fn receive<H: Host>(host: &H, completion: cq::Entry) {
 #[inline(never)]
 fn receive_in_full<H: Host>(host: &H, first: u64, second: u64) {
     let completion: cq::Entry = transmute!([first, second]);
-    if let Some(message) =
-        host.core(|core| core.switch_stream(&completion).and_then(|()| core.try_receive(&completion)))
-    {
-        deliver_in_place(host, message, completion.req_id);
-    } else if let Some(stream) = host.core(|core| core.handle_unexpected(completion)) {
-        drain(host, stream);
+    if let Some(message) = host.core(|core| core.receiver.try_receive_from_another(&completion)) {
+        return deliver_in_place(host, message, completion.req_id);
+    }
+    match host.core(|core| core.receiver.receive(&mut core.shared, completion)) {
+        Arrival::Nothing => {}
+        Arrival::Ready(stream) => drain(host, stream),
+        Arrival::News(News::Accepted { peer, conn_sn, generation }) => {
+            host.core(|core| core.handle_accept(peer, conn_sn, generation))
+        }
     }
 }
 
 #[inline(always)]
 fn deliver_in_place<H: Host>(host: &H, message: Message, buffer: RxBuffer) {
-    if host.deliver(message) {
-        host.core(|core| core.rx.hold_back());
-    } else {
-        host.core(|core| core.rx.repost(core.shared.nic.queue(), buffer));
-    }
+    let kept = host.deliver(message);
+    host.core(|core| core.receiver.finish_in_place(&mut core.shared, buffer, kept));
 }
 
 /// Delivers the packets of a stream that are now in order.
 fn drain<H: Host>(host: &H, stream: StreamId) {
-    while let Some(packet) = host.core(|core| core.pop_ready(stream)) {
+    while let Some(packet) = host.core(|core| core.receiver.pop_ready(&mut core.shared, stream)) {
         let kept = match packet.kind {
-            Kind::Message => host.deliver(host.core(|core| core.whole_message(&packet))),
+            Kind::Message => host.deliver(host.core(|core| core.receiver.whole_message(&packet))),
             Kind::Bundle => {
                 deliver_parts(host, &packet);
                 false
@@ -148,14 +147,14 @@ fn drain<H: Host>(host: &H, stream: StreamId) {
             _ => false,
         };
         if !kept {
-            host.core(|core| core.discard(&packet));
+            host.core(|core| core.receiver.discard(&mut core.shared, &packet));
         }
     }
 }
 
 fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
     let mut offset = 0;
-    while let Some(message) = host.core(|core| core.next_part(packet, &mut offset)) {
+    while let Some(message) = host.core(|core| core.receiver.next_part(&core.shared, packet, &mut offset)) {
         host.deliver(message);
     }
 }
@@ -182,7 +181,7 @@ fn serve<H: Host>(host: &H) -> u32 {
     }
     let (dispatched, unfinished) = dispatch(host);
     host.core(|core| {
-        core.rx.replenish(&mut core.shared.nic, 0);
+        core.receiver.replenish(&mut core.shared, 0);
         core.settle(unfinished);
     });
     count + dispatched

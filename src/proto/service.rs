@@ -76,8 +76,8 @@ impl<N: Nic> Core<N> {
             match timer {
                 Timer::Retry(id) => self.handle_retry_timer(id),
                 Timer::Handshake(id) => self.handle_handshake_timer(id, now),
-                Timer::Reply(stream) => self.owe_reply(stream, super::wire::Kind::Accept),
-                Timer::Discard(stream) => self.handle_discard_timer(stream),
+                Timer::Reply(stream) => self.receiver.handle_reply_timer(&mut self.shared, stream),
+                Timer::Discard(stream) => self.receiver.handle_discard_timer(&mut self.shared, stream),
             }
         }
         count
@@ -96,7 +96,7 @@ impl<N: Nic> Core<N> {
                     }
                     finished
                 }
-                Chore::Stream(stream) => self.send_reply(stream),
+                Chore::Stream(stream) => self.receiver.run_chore(&mut self.shared, stream),
             };
             if !finished {
                 self.shared.agenda.push_chore(chore);

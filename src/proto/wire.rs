@@ -5,7 +5,7 @@ use std::ops::Range;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use super::address::Gid;
+use super::address::{Gid, Identity};
 
 /// The protocol version, in addresses and introductions.
 pub const VERSION: u8 = 1;
@@ -128,6 +128,13 @@ impl Header {
     pub fn accepted_generation(self) -> Option<u16> {
         Some(self.sequence() as u16).filter(|generation| Self::GENERATIONS.contains(generation))
     }
+}
+
+/// What a peer's receiver tells one of our connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum News {
+    /// It has opened a stream, and packets need no introduction from now on.
+    Accepted { peer: Identity, conn_sn: u32, generation: u16 },
 }
 
 /// Says who sends a packet and on which connection. The completion gives the queue pair number.

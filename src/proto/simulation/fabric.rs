@@ -55,7 +55,8 @@ impl Node {
         self.core(|core| {
             let Some(receive) = core.shared.nic.rings.receives.pop_front() else { return false };
             assert_eq!(receive.address, u64::from(receive.req_id) << 16);
-            core.rx.bytes(receive.req_id)[..packet.bytes.len()].copy_from_slice(&packet.bytes);
+            core.receiver.packet_bytes(Some(receive.req_id))[..packet.bytes.len()]
+                .copy_from_slice(&packet.bytes);
             let completion = cq::Entry {
                 req_id: receive.req_id,
                 flags: cq::QUEUE_RECEIVE | cq::FLAG_IMMEDIATE,

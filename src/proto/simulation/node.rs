@@ -86,7 +86,11 @@ impl Node {
     pub fn release_kept(&self) {
         for (buffer, bytes) in self.kept.take() {
             self.core(|core| {
-                assert_eq!(core.rx.bytes(buffer)[..bytes.len()], bytes, "a kept buffer was reused");
+                assert_eq!(
+                    core.receiver.packet_bytes(Some(buffer))[..bytes.len()],
+                    bytes,
+                    "a kept buffer was reused"
+                );
                 core.release(buffer);
             });
         }
@@ -109,8 +113,7 @@ impl Node {
                 (0, 0, 0)
             );
             assert!(core.is_flushed() && !core.wants_progress() && !core.shared.agenda.has_timers());
-            let held = core.streams.all.iter().map(|(_, stream)| stream.held.iter().flatten().count()).sum();
-            assert!(core.rx.held_back() <= held, "a receive buffer has leaked");
+            core.receiver.assert_consistent(&core.shared, 0);
         });
     }
 

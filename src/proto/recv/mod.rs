@@ -1,0 +1,18 @@
+//! The receiving half: packets are checked, put in order, and handed to the host as messages.
+//!
+//! A stream is the receiving end of a peer's connection.
+
+mod buffers;
+mod intake;
+mod packet;
+mod peers;
+mod replies;
+mod stream;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use self::buffers::RxBuffer;
+pub(super) use self::intake::{Arrival, Receiver};
+pub use self::packet::Message;
+pub(super) use self::packet::Packet;

@@ -1,0 +1,57 @@
+//! A packet that waits for its turn, and the messages that the host gets out of it.
+
+use zerocopy::IntoBytes;
+
+use super::buffers::RxBuffer;
+use crate::proto::wire::Kind;
+
+/// An active message for the host.
+#[derive(Clone, Copy, Debug)]
+pub struct Message {
+    /// The handler's id, below [`crate::proto::wire::MESSAGE_IDS`].
+    pub id: u8,
+    pub(super) lendable: bool,
+    /// None if the bytes have been copied out of their buffer.
+    pub(super) buffer: Option<RxBuffer>,
+    pub(super) offset: u16,
+    pub(super) length: u16,
+}
+
+impl Message {
+    /// The buffer, which the message starts, if the host may keep it until it releases it.
+    #[inline(always)]
+    pub fn loan(&self) -> Option<RxBuffer> {
+        self.buffer.filter(|_| self.lendable)
+    }
+}
+
+/// A numbered packet, without its introduction.
+#[derive(Debug)]
+pub struct Packet {
+    pub kind: Kind,
+    pub(super) id: u8,
+    pub(super) length: u16,
+    pub(super) place: Place,
+}
+
+#[derive(Debug)]
+pub(super) enum Place {
+    Buffer(RxBuffer),
+    /// Copied out, so that more can be received when buffers are short. Words keep it aligned.
+    Heap(Box<[u64]>),
+}
+
+impl Place {
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        let mut words = vec![0u64; bytes.len().div_ceil(8)].into_boxed_slice();
+        words.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+        Self::Heap(words)
+    }
+}
+
+impl Packet {
+    #[inline(always)]
+    pub(super) fn buffer(&self) -> Option<RxBuffer> {
+        if let Place::Buffer(buffer) = self.place { Some(buffer) } else { None }
+    }
+}

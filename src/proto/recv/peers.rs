@@ -1,0 +1,221 @@
+//! The lives of streams: who opens one, when its sender counts as gone, and when it is forgotten.
+
+use std::time::Duration;
+
+use efa_io::cq::status;
+
+use super::packet::Packet;
+use super::replies::Replies;
+use super::stream::{Reply, State};
+use super::table::{Outlook, PER_QUEUE_PAIR, Table};
+use crate::proto::address::Identity;
+use crate::proto::agenda::{Event, Timer};
+use crate::proto::fault;
+use crate::proto::ids::StreamId;
+use crate::proto::nic::Nic;
+use crate::proto::shared::Shared;
+use crate::proto::slots::Slot;
+
+/// How long the packets behind a gap are kept once their sender is gone.
+const DISCARD_DELAY: Duration = Duration::from_secs(1);
+/// Pause before an `Accept` is tried again on a peer that was not ready.
+const ACCEPT_DELAY: Duration = Duration::from_millis(5);
+
+/// The peers that send to this interface.
+pub struct Peers<N: Nic> {
+    streams: Table<N::Handle>,
+    replies: Replies<N>,
+    /// Packets of streams that have ended, whose buffers the receiver has yet to take back.
+    discarded: Vec<Packet>,
+}
+
+impl<N: Nic> Peers<N> {
+    pub fn new(own: Identity) -> Self {
+        Self { streams: Table::new(own.qkey), replies: Replies::new(own), discarded: Vec::new() }
+    }
+
+    #[inline(always)]
+    pub fn streams(&mut self) -> &mut Table<N::Handle> {
+        &mut self.streams
+    }
+
+    #[inline(always)]
+    pub fn pop_discarded(&mut self) -> Option<Packet> {
+        self.discarded.pop()
+    }
+
+    /// The stream for the connection `conn_sn` of `sender`, made if this is its first packet.
+    pub fn find_or_open(&mut self, io: &mut Shared<N>, sender: Identity, conn_sn: u32) -> Option<StreamId> {
+        let siblings = self.streams.siblings(&sender);
+        let own = || siblings.iter().copied().filter(|&id| *self.streams[id].sender() == sender);
+        if let Some(id) = own().find(|&id| self.streams[id].conn_sn() == conn_sn) {
+            return Some(id);
+        }
+        // A connection starts only after the one before has delivered all or failed, so this is a
+        // replay from one that has been forgotten.
+        if own().filter(|&id| is_before(conn_sn, self.streams[id].conn_sn())).count() >= PER_QUEUE_PAIR / 2 {
+            return None;
+        }
+        if siblings.is_full() {
+            let worth = |&id: &StreamId| {
+                let stream = &self.streams[id];
+                (!matches!(stream.state(), State::Closed), stream.handle().is_some())
+            };
+            self.forget(io, siblings.iter().copied().min_by_key(worth)?);
+        }
+        self.replies.probe_some(io, &mut self.streams);
+        let id = self.streams.insert(sender, conn_sn, io.nic.now());
+        self.revive(io, id);
+        for sibling in self.streams.siblings(&sender) {
+            self.supersede(io, sibling, &sender, conn_sn);
+        }
+        Some(id)
+    }
+
+    /// Deals with an earlier stream from the queue pair number on which `sender` has opened one.
+    fn supersede(&mut self, io: &mut Shared<N>, id: StreamId, sender: &Identity, conn_sn: u32) {
+        let Some(stream) = self.streams.get(id) else { return };
+        let same_owner = stream.sender() == sender;
+        // The new stream may be a straggler's, so only a probe can end this one, and that needs a handle.
+        if stream.is_dormant() && !same_owner {
+            self.revive(io, id);
+        }
+        let Some(stream) = self.streams.get(id).filter(|it| matches!(it.state(), State::Live(_))) else {
+            return;
+        };
+        if !same_owner {
+            stream.set_suspect(true);
+            self.owe(io, id, Reply::Probe);
+        } else if is_before(stream.conn_sn(), conn_sn) {
+            self.retire(io, id, State::Dormant, Outlook::Over);
+        }
+    }
+
+    /// Tries to make a dormant stream live, and to tell its sender so.
+    pub fn revive(&mut self, io: &mut Shared<N>, id: StreamId) {
+        let (now, stream) = (io.nic.now(), &mut self.streams[id]);
+        if !stream.may_try(now) {
+            return;
+        }
+        match io.nic.resolve(stream.sender().gid) {
+            Ok(handle) => {
+                self.streams.set_state(id, State::Live(handle));
+                io.counters.streams.add(1);
+                self.replies.list(id);
+                self.owe(io, id, Reply::Accept);
+            }
+            Err(error) => {
+                if stream.note_refusal(now) {
+                    self.remember(io, id, Outlook::MayLive);
+                }
+                io.nic.warn(error);
+                self.probe_all(io);
+            }
+        }
+    }
+
+    pub fn owe(&mut self, io: &mut Shared<N>, id: StreamId, reply: Reply) {
+        self.replies.owe(io, &mut self.streams, id, reply);
+    }
+
+    /// Sends what the stream owes. Returns false if that needs a slot.
+    pub fn send_reply(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
+        self.replies.send(io, &mut self.streams, id)
+    }
+
+    pub fn probe_all(&mut self, io: &mut Shared<N>) {
+        self.replies.probe_all(io, &mut self.streams);
+    }
+
+    /// A reply's fate says whether the stream's sender lives. It never fails an endpoint of ours.
+    pub fn handle_reply_completion(&mut self, io: &mut Shared<N>, slot: Slot, code: u8) {
+        let Some((id, reply, _handle)) = self.replies.take_completed(slot) else { return };
+        self.judge(io, id, reply, code);
+        if reply == Reply::Probe {
+            self.replies.send_deferred_probes(io, &mut self.streams);
+        }
+    }
+
+    fn judge(&mut self, io: &mut Shared<N>, id: StreamId, reply: Reply, code: u8) {
+        let Some(stream) = self.streams.get(id) else { return };
+        stream.stop_replying();
+        if stream.handle().is_none() {
+            return;
+        }
+        if !matches!(code, status::OK | status::REMOTE_NOT_READY) {
+            let (state, outlook) = match (fault::proves_exit(code), stream.is_suspect()) {
+                (true, true) => (State::Closed, Outlook::Over),
+                (true, false) => (State::Dormant, Outlook::Over),
+                (false, _) => (State::Dormant, Outlook::MayLive),
+            };
+            self.retire(io, id, state, outlook);
+            return io.agenda.push_event(Event::Resume(id));
+        }
+        // A reply sent before the stream became suspect says nothing about now.
+        if let Some(owed) = stream.owes() {
+            self.owe(io, id, owed);
+        } else if stream.is_suspect() {
+            stream.set_suspect(false);
+            io.agenda.push_event(Event::Resume(id));
+        }
+        if reply == Reply::Accept && code == status::REMOTE_NOT_READY {
+            io.start_timer(ACCEPT_DELAY, Timer::Reply(id));
+        }
+    }
+
+    /// Ends a stream for good.
+    pub fn close(&mut self, io: &mut Shared<N>, id: StreamId) {
+        self.retire(io, id, State::Closed, Outlook::Over);
+    }
+
+    /// The sender is gone and its last packets have had time to arrive, so the gap is for good.
+    pub fn handle_discard_timer(&mut self, io: &mut Shared<N>, id: StreamId) {
+        if self.streams.get(id).is_some_and(|stream| stream.is_dormant() && stream.held() > 0) {
+            self.close(io, id);
+        }
+    }
+
+    /// Takes the stream's address handle away.
+    fn retire(&mut self, io: &mut Shared<N>, id: StreamId, state: State<N::Handle>, outlook: Outlook) {
+        let stream = &mut self.streams[id];
+        let was_live = stream.handle().is_some();
+        stream.note_retirement(io.nic.now());
+        if matches!(state, State::Closed) {
+            self.discarded.extend(stream.take_held());
+        } else if outlook == Outlook::Over && stream.held() > 0 {
+            io.start_timer(DISCARD_DELAY, Timer::Discard(id));
+        }
+        self.streams.set_state(id, state);
+        if was_live {
+            io.counters.streams.add(-1);
+            self.remember(io, id, outlook);
+        }
+    }
+
+    fn remember(&mut self, io: &mut Shared<N>, id: StreamId, outlook: Outlook) {
+        if let Some(oldest) = self.streams.remember(id, outlook) {
+            self.forget(io, oldest);
+        }
+    }
+
+    fn forget(&mut self, io: &mut Shared<N>, id: StreamId) {
+        self.discarded.extend(self.streams[id].take_held());
+        io.counters.streams.add(-i64::from(self.streams[id].handle().is_some()));
+        self.streams.remove(id);
+    }
+
+    /// Returns how many packets the streams hold.
+    #[cfg(test)]
+    pub fn assert_consistent(&self, io: &Shared<N>) -> usize {
+        self.replies.assert_consistent(io);
+        assert!(self.discarded.is_empty());
+        let live = self.streams.checked_streams().filter(|stream| stream.handle().is_some());
+        assert_eq!(live.count() as u64, io.counters.streams.get());
+        self.streams.checked_streams().map(|stream| stream.held()).sum()
+    }
+}
+
+/// Orders connection sequence numbers, which wrap.
+fn is_before(first: u32, second: u32) -> bool {
+    (first.wrapping_sub(second) as i32) < 0
+}
