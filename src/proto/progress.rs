@@ -3,16 +3,14 @@
 use efa_io::cq;
 use zerocopy::transmute;
 
-use super::agenda::Event;
-use super::completion::Completed;
+use super::agenda::{Event, Turns};
 use super::fault::{Failure, Status};
-use super::ids::StreamId;
+use super::front::Core;
+use super::ids::{StreamId, Token};
 use super::nic::{Nic, Queue};
-use super::pending::Dispatched;
-use super::recv::{Arrival, Message, Packet, RxBuffer};
-use super::rma::Fetched;
-use super::wire::{Kind, News};
-use super::{Core, Token};
+use super::recv::{Message, Packet, RxBuffer};
+use super::send::{Completed, Dispatched, Fetched};
+use super::wire::Kind;
 
 /// The application of a [`Core`].
 ///
@@ -45,7 +43,7 @@ pub trait Host {
 /// Polls the device and does all that is due. Returns 0 if nothing was.
 #[inline(always)]
 pub fn progress<H: Host>(host: &H) -> u32 {
-    let limits = || host.core(|core| (core.settings.send_poll, core.settings.receive_poll));
+    let limits = || host.core(|core| core.poll_limits);
     let (mut sends_left, mut receives_left) = limits();
     while let Some(completion) = host.core(|core| core.shared.nic.queue().poll()) {
         if completion.is_send() {
@@ -64,15 +62,23 @@ pub fn progress<H: Host>(host: &H) -> u32 {
     }
     let (sends, receives) = (limits().0 - sends_left, limits().1 - receives_left);
     if receives > 0 {
-        host.core(|core| core.receiver.replenish(&mut core.shared, receives as usize));
+        host.core(|core| {
+            core.shared.counters.received.add(receives.into());
+            core.receiver.replenish(&mut core.shared, receives as usize);
+        });
     }
     sends + receives + if host.core(|core| core.shared.agenda.needs_attention()) { serve(host) } else { 0 }
 }
 
 #[inline(always)]
 fn complete<H: Host>(host: &H, completion: cq::Entry) {
-    let done =
-        host.core(|core| if completion.is_good_send() { core.try_complete(completion.req_id) } else { None });
+    let done = host.core(|core| {
+        if completion.is_good_send() {
+            core.sender.try_complete(&mut core.shared, completion.req_id)
+        } else {
+            None
+        }
+    });
     match done {
         Some(Some(token)) => host.complete(token, Ok(())),
         Some(None) => {}
@@ -82,13 +88,13 @@ fn complete<H: Host>(host: &H, completion: cq::Entry) {
 
 #[inline(never)]
 fn complete_in_full<H: Host>(host: &H, slot: u16, status: u8) {
-    let Completed { fetched, token } = host.core(|core| core.handle_send_completion(slot, status));
+    let Completed { fetched, token } = host.core(|core| core.route_completion(slot, status));
     if status != cq::status::OK {
         report_failures(host);
     }
     if let Some(fetched) = fetched {
         host.unpack(fetched);
-        host.core(|core| core.tx.release(fetched.buffer));
+        host.core(|core| core.sender.release_fetched(fetched));
     }
     if let Some(token) = token {
         host.complete(token, Ok(()));
@@ -120,12 +126,8 @@ fn receive_in_full<H: Host>(host: &H, first: u64, second: u64) {
     if let Some(message) = host.core(|core| core.receiver.try_receive_from_another(&completion)) {
         return deliver_in_place(host, message, completion.req_id);
     }
-    match host.core(|core| core.receiver.receive(&mut core.shared, completion)) {
-        Arrival::Nothing => {}
-        Arrival::Ready(stream) => drain(host, stream),
-        Arrival::News(News::Accepted { peer, conn_sn, generation }) => {
-            host.core(|core| core.handle_accept(peer, conn_sn, generation))
-        }
+    if let Some(stream) = host.core(|core| core.route_packet(completion)) {
+        drain(host, stream);
     }
 }
 
@@ -162,10 +164,10 @@ fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
 /// Does the work that no completion carries. Returns how much.
 #[inline(never)]
 fn serve<H: Host>(host: &H) -> u32 {
-    let mut count = host.core(|core| if !core.shared.agenda.has_timers() { 0 } else { core.run_timers() });
+    let mut count = host.core(|core| if core.shared.agenda.has_timers() { core.run_timers() } else { 0 });
     // Callbacks can queue events without end, so those wait for the next call.
     for _ in 0..2 * host.core(|core| core.shared.agenda.events().len()) {
-        match host.core(Core::pop_event) {
+        match host.core(|core| core.sender.pop_event(&mut core.shared)) {
             Some(Event::Complete(_, token, status)) => host.complete(token, status),
             Some(Event::Failed(failure)) => {
                 host.fail(failure);
@@ -179,41 +181,41 @@ fn serve<H: Host>(host: &H) -> u32 {
     if host.core(|core| core.shared.agenda.has_chores()) {
         count += host.core(Core::run_chores);
     }
-    let (dispatched, unfinished) = dispatch(host);
+    let (dispatched, turns) = dispatch(host);
     host.core(|core| {
         core.receiver.replenish(&mut core.shared, 0);
-        core.settle(unfinished);
+        core.shared.agenda.settle(turns, core.shared.slots.free() > 0);
     });
     count + dispatched
 }
 
-/// Runs pending requests, which share doorbells. Returns how many turns got something done, and
-/// whether more could run.
-fn dispatch<H: Host>(host: &H) -> (u32, bool) {
-    if host.core(|core| core.runnable.is_empty()) {
-        return (0, false);
+/// Runs pending requests, which share doorbells. Returns how many turns got something done.
+fn dispatch<H: Host>(host: &H) -> (u32, Turns) {
+    if !host.core(|core| core.sender.has_runnable()) {
+        return (0, Turns::Finished);
     }
     // A turn need not use a slot, so the turns are counted too.
     let (mut useful, mut futile) = (0, 0);
     let (max_useful, max_futile) =
-        host.core(|core| (2 * u32::from(core.settings.send_depth), core.backlogged));
-    let mut unfinished = true;
+        host.core(|core| (2 * core.shared.slots.depth() as u32, core.sender.backlogged()));
+    let mut turns = Turns::Unfinished;
     while useful < max_useful && futile < max_futile.max(1) {
-        let Some(mut request) = host.core(Core::begin_turn) else {
-            unfinished = false;
+        let Some(mut request) = host.core(|core| core.sender.begin_turn(&mut core.shared)) else {
+            turns =
+                if host.core(|core| core.sender.has_runnable()) { Turns::Blocked } else { Turns::Finished };
             break;
         };
         while let answer = host.dispatch(request)
-            && let Some(next) = host.core(|core| core.continue_turn(request, answer))
+            && let Some(next) = host.core(|core| core.sender.continue_turn(&mut core.shared, request, answer))
         {
             request = next;
         }
-        if host.core(Core::end_turn) {
+        if host.core(|core| core.sender.end_turn(&mut core.shared)) {
             useful += 1;
         } else {
             futile += 1;
         }
     }
     host.core(|core| core.shared.ring());
-    (useful, unfinished)
+    (useful, turns)
 }

@@ -123,11 +123,7 @@ pub unsafe extern "C" fn bcopy<Q: DataPath>(
         check_id(target.common(), id)?;
         let is_keepalive = flags & UCT_SEND_FLAG_PEER_CHECK != 0;
         let reservation = target.start(|core, endpoint| {
-            core.reserve_message(endpoint).inspect_err(|_| {
-                if is_keepalive {
-                    core.check_all()
-                }
-            })
+            if is_keepalive { core.reserve_keepalive(endpoint) } else { core.reserve_message(endpoint) }
         })?;
         let buffer = target.iface.with_core(|core| core.reserved_bytes(reservation).as_mut_ptr());
         // SAFETY: the buffer is reserved, and holds the `max_bcopy` bytes that the callback may write.

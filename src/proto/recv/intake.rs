@@ -272,7 +272,7 @@ impl<N: Nic> Receiver<N> {
         self.sweep(io);
     }
 
-    /// Sends what the stream owes. Returns false if that needs a slot.
+    /// Sends what the stream owes. Returns false if it is back on the agenda, for want of a slot.
     pub fn run_chore(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
         self.peers.send_reply(io, id)
     }

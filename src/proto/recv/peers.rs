@@ -118,7 +118,7 @@ impl<N: Nic> Peers<N> {
         self.replies.owe(io, &mut self.streams, id, reply);
     }
 
-    /// Sends what the stream owes. Returns false if that needs a slot.
+    /// Sends what the stream owes. Returns false if that has become a chore, for want of a slot.
     pub fn send_reply(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
         self.replies.send(io, &mut self.streams, id)
     }

@@ -54,8 +54,8 @@ impl<N: Nic> Replies<N> {
 
     /// Has the stream send `reply`, now or once there is a slot.
     pub fn owe(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>, id: StreamId, reply: Reply) {
-        if streams.get(id).is_some_and(|stream| stream.owe(reply)) && !self.send(io, streams, id) {
-            io.agenda.push_chore(Chore::Stream(id));
+        if streams.get(id).is_some_and(|stream| stream.owe(reply)) {
+            self.send(io, streams, id);
         }
     }
 
@@ -64,7 +64,7 @@ impl<N: Nic> Replies<N> {
         self.probes_posted > io.slots.depth() / 8
     }
 
-    /// Sends what the stream owes. Returns false if that needs a slot.
+    /// Sends what the stream owes. Returns false if that has become a chore, for want of a slot.
     pub fn send(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>, id: StreamId) -> bool {
         let stream_count = streams.len();
         let Some(stream) = streams.get(id) else { return true };
@@ -80,6 +80,7 @@ impl<N: Nic> Replies<N> {
             return true;
         }
         if io.slots.free() == 0 {
+            io.agenda.push_chore(Chore::Stream(id));
             return false;
         }
         stream.note_reply_posted();

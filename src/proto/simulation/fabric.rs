@@ -12,8 +12,7 @@ use super::node::Node;
 use super::world::World;
 use crate::proto::Host;
 use crate::proto::address::{Gid, Identity};
-use crate::proto::request::Flags;
-use crate::proto::wire::SEND_HEADROOM;
+use crate::proto::request::Claim;
 
 /// A request between its doorbell and its completion.
 pub struct Flight {
@@ -82,7 +81,7 @@ impl Node {
         let length = range.length as usize;
         if range.key == POOL_KEY {
             let (index, offset) = ((range.address >> 16) as u32, (range.address & 0xffff) as usize);
-            self.core(|core| action(&mut core.tx.bytes(index, SEND_HEADROOM)[offset..][..length]));
+            self.core(|core| action(&mut core.sender.whole_buffer(index)[offset..][..length]));
         } else {
             action(self.model().blocks.get_mut(&range.address).ok_or(status::LOCAL_BAD_KEY)?);
         }
@@ -184,12 +183,9 @@ impl World {
 
         let result = self.execute(flight, target);
         if result == Err(status::LOCAL_BAD_KEY) {
-            let flags =
-                self.nodes[flight.node].core(|core| core.shared.slots.get(flight.slot).unwrap().0.flags);
-            assert!(
-                flags & Flags::CONTROL == Flags::ORPHAN,
-                "the device touched memory after its completion"
-            );
+            let claim =
+                self.nodes[flight.node].core(|core| core.shared.slots.get(flight.slot).unwrap().0.claim);
+            assert_eq!(claim, Claim::Orphan, "the device touched memory after its completion");
         }
         if unacknowledged { Err(status::UNRESPONSIVE) } else { result }
     }

@@ -4,7 +4,6 @@
 //! and `SRD_SEEDS=N` runs that many.
 
 mod fabric;
-mod invariants;
 mod model;
 mod nic;
 mod node;

@@ -102,18 +102,24 @@ impl Node {
 
     /// Checks that a node with no endpoints and no peers holds nothing.
     pub fn assert_empty(&self) {
+        self.assert_consistent();
         self.core(|core| {
-            assert!(core.endpoints.is_empty() && core.connections.is_empty() && core.peers.is_empty());
+            let (counters, slots) = (core.counters(), &core.shared.slots);
             assert_eq!(
-                (core.shared.slots.requests(), core.parked, core.background, core.backlogged),
-                (0, 0, 0, 0)
+                [&counters.connections, &counters.streams, &counters.backlog].map(|it| it.get()),
+                [0; 3]
             );
-            assert_eq!(
-                (core.tx.in_use(), core.shared.nic.handles.live().len(), core.shared.counters.streams.get()),
-                (0, 0, 0)
-            );
-            assert!(core.is_flushed() && !core.wants_progress() && !core.shared.agenda.has_timers());
-            core.receiver.assert_consistent(&core.shared, 0);
+            assert_eq!((slots.free(), core.shared.nic.handles.live().len()), (slots.depth(), 0));
+            assert!(core.is_flushed() && !core.wants_progress() && core.next_deadline().is_none());
+        });
+    }
+
+    /// Recomputes all that the core caches.
+    pub fn assert_consistent(&self) {
+        self.core(|core| {
+            core.shared.agenda.assert_consistent();
+            core.sender.assert_consistent(&mut core.shared);
+            core.receiver.assert_consistent(&core.shared, self.kept.borrow().len());
         });
     }
 

@@ -8,7 +8,6 @@ use efa_io::wqe::{Rdma, Remote};
 use super::model::{BAD_KEY, Endpoint, Fate, Model, Open, Operation, USER_KEY, message, pattern};
 use super::nic::{SEGMENT, SimNic};
 use super::node::Node;
-use crate::proto::endpoint::Flags;
 use crate::proto::{Core, Dispatched, EndpointId, Fetch, Flushed, Host, Nic, Refusal, Token, Transfer};
 
 const MAX_ENDPOINTS: usize = 5;
@@ -16,7 +15,7 @@ const MAX_PENDING: usize = 60;
 
 impl Node {
     pub fn endpoints(&self) -> Vec<usize> {
-        self.core(|core| core.endpoints.iter().map(|(_, endpoint)| endpoint.context).collect())
+        self.core(|core| core.sender.endpoint_ids().into_iter().map(|id| core.context(id)).collect())
     }
 
     fn id(&self, name: usize) -> EndpointId {
@@ -78,7 +77,7 @@ impl Node {
         let Some(name) = self.model().rng.choice(endpoints) else { return };
         let (id, roll) = (self.id(name), self.model().rng.u32(..1000));
         // Until the running request has started an operation, the next one is taken to be its own.
-        let spent = self.core(|core| core.endpoints[id.index()].flags.contains(Flags::SPENT));
+        let spent = self.core(|core| core.sender.turn() == Some((id, true)));
         if self.dispatching.get() == Some(name) && roll >= 5 && !spent {
             return;
         }
@@ -98,7 +97,7 @@ impl Node {
                 endpoint.fence_after.extend(endpoint.pending.back().map(|&(token, _)| token));
             }
             25 => self.core(Core::fence_all),
-            26 => self.core(Core::check_all),
+            26 => self.core(|core| core.sender.check_all(&mut core.shared)),
             27..32 => _ = self.core(|core| core.check(id, None)),
             _ => {
                 let operation = choose(&mut self.model(), name, roll);
@@ -131,7 +130,7 @@ impl Node {
     }
 
     pub fn run_pending(&self, request: Token) -> Dispatched {
-        let name = self.core(|core| core.context(core.turn.as_ref().unwrap().endpoint));
+        let name = self.core(|core| core.context(core.sender.turn().unwrap().0));
         let (token, operation) = self.model().endpoints[name].pending.pop_front().unwrap();
         assert_eq!(token, request, "pending requests ran out of order");
         self.dispatching.set(Some(name));

@@ -181,7 +181,7 @@ impl World {
         if self.faulty {
             self.inject_fault(index, other);
         }
-        self.nodes[index].core(Core::assert_consistent);
+        self.nodes[index].assert_consistent();
         self.collect_entries();
         for _ in 0..self.below(32) {
             if !self.fabric.flights.is_empty() {

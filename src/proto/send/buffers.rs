@@ -3,7 +3,6 @@
 use efa_io::sq;
 
 use crate::proto::nic::{Nic, Pool, Registered};
-pub(super) use crate::proto::pool::NO_BUFFER;
 use crate::proto::pool::Store;
 use crate::proto::settings::Growth;
 use crate::proto::wire::SEND_HEADROOM;
@@ -12,7 +11,7 @@ use crate::proto::wire::SEND_HEADROOM;
 pub type TxBuffer = u32;
 
 /// Buffers for payloads that the CPU copies and that do not fit an entry.
-pub(super) struct TxPool<B>(Store<B>);
+pub struct TxPool<B>(Store<B>);
 
 impl<B: Registered> TxPool<B> {
     pub fn new<N: Nic<Buffer = B>>(nic: &mut N, growth: Growth) -> Result<Self, N::Error> {
@@ -35,7 +34,7 @@ impl<B: Registered> TxPool<B> {
         self.0.pop().expect("admission found a free buffer")
     }
 
-    /// Frees `buffer`, unless it is [`NO_BUFFER`].
+    /// Frees `buffer`, unless it stands for none.
     #[inline(always)]
     pub fn release(&mut self, buffer: TxBuffer) {
         self.0.push(buffer);

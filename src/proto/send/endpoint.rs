@@ -1,0 +1,391 @@
+//! One endpoint: its operations, flushes and fence, and its pending requests.
+
+use std::collections::VecDeque;
+
+use super::flush::Flushes;
+use super::operation::Need;
+use crate::proto::agenda::{Agenda, Event};
+use crate::proto::fault::{Error, Status};
+use crate::proto::ids::{ConnectionId, EndpointId, Token};
+use crate::proto::request::{Claim, Request, Track};
+use crate::proto::shared::Doorbell;
+
+/// Stands for a fence among pending requests. It is the first only while the request before it runs.
+const FENCE: Token = Token::MAX;
+
+bitflags::bitflags! {
+    /// Any of these sends an endpoint's operations through full admission.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    struct Flags: u8 {
+        /// It has pending requests.
+        const PENDING = 1 << 0;
+        /// It is in its connection's line.
+        const LISTED = 1 << 1;
+        /// One of its pending requests is running.
+        const TURN = 1 << 2;
+        /// That request has started an operation.
+        const SPENT = 1 << 3;
+        /// Nothing may start until its operations have completed.
+        const FENCED = 1 << 4;
+        const FAILED = 1 << 5;
+    }
+}
+
+pub struct Endpoint {
+    connection: ConnectionId,
+    /// Operations that have not completed.
+    outstanding: u32,
+    /// How many flushes it has started.
+    epoch: u32,
+    flags: Flags,
+    /// A flush or a fence waits for its completions.
+    watched: bool,
+    /// What the last refused operation needed.
+    wants: Need,
+    /// The status of its abandoned operations.
+    error: Error,
+    /// Its place among its connection's endpoints.
+    position: u32,
+    /// Its entries among the agenda's events.
+    events: u32,
+    /// Boxed, to keep an endpoint that never waits small.
+    queues: Option<Box<Queues>>,
+    /// The host's own name for it.
+    context: usize,
+}
+
+#[derive(Default)]
+struct Queues {
+    pending: VecDeque<Token>,
+    flushes: Flushes,
+}
+
+/// What it is, and how it stands.
+impl Endpoint {
+    pub fn new(connection: ConnectionId, position: u32, context: usize) -> Self {
+        Self {
+            connection,
+            outstanding: 0,
+            epoch: 0,
+            flags: Flags::empty(),
+            watched: false,
+            wants: Need::ANY,
+            error: Error::Canceled,
+            position,
+            events: 0,
+            queues: None,
+            context,
+        }
+    }
+
+    #[inline(always)]
+    pub fn connection(&self) -> ConnectionId {
+        self.connection
+    }
+
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    pub fn position(&self) -> u32 {
+        self.position
+    }
+
+    pub fn move_to(&mut self, position: u32) {
+        self.position = position;
+    }
+
+    /// Whether nothing of its own is in the way of an operation.
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.flags.is_empty()
+    }
+
+    pub fn status(&self) -> Status {
+        if self.flags.contains(Flags::FAILED) { Err(self.error) } else { Ok(()) }
+    }
+
+    /// How its abandoned operations end.
+    pub fn error(&self) -> Error {
+        self.error
+    }
+
+    /// For the scheduler alone, which counts the working endpoints that have pending requests.
+    pub(super) fn set_failed(&mut self, error: Error) {
+        self.flags.insert(Flags::FAILED);
+        self.error = error;
+    }
+
+    pub fn queue_event(&mut self, agenda: &mut Agenda, event: Event) {
+        self.events += 1;
+        agenda.push_event(event);
+    }
+
+    #[inline(always)]
+    pub fn note_event_taken(&mut self) {
+        self.events -= 1;
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.events > 0
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        self.queues.get_or_insert_default()
+    }
+}
+
+/// Its operations, and what waits for them.
+impl Endpoint {
+    /// Counts a new operation, and returns its request.
+    #[inline(always)]
+    pub fn start(&mut self, id: EndpointId, track: Track) -> Request {
+        self.outstanding += 1;
+        self.spend();
+        Request { endpoint: id, epoch: self.epoch, ..Request::bare(self.connection, track, Claim::Awaited) }
+    }
+
+    pub fn has_operations(&self) -> bool {
+        self.outstanding > 0
+    }
+
+    /// Whether its operations have ended, and their callbacks have run.
+    pub fn is_idle(&self) -> bool {
+        !self.has_operations() && !self.has_events()
+    }
+
+    #[inline(always)]
+    pub fn is_watched(&self) -> bool {
+        self.watched
+    }
+
+    /// Counts the end of an operation while it is not watched.
+    #[inline(always)]
+    pub fn end_unwatched(&mut self) {
+        debug_assert!(!self.has_watchers());
+        self.outstanding -= 1;
+    }
+
+    /// Counts the end of an operation that started in `epoch`. Returns whether that lifts a fence.
+    #[inline(always)]
+    pub fn end(&mut self, agenda: &mut Agenda, id: EndpointId, epoch: u32) -> bool {
+        self.outstanding -= 1;
+        if !self.watched {
+            return false;
+        }
+        let age = self.epoch.wrapping_sub(epoch);
+        let ends_flush = self.queues.as_mut().is_some_and(|queues| queues.flushes.count(age));
+        (ends_flush || self.outstanding == 0) && self.end_waits(agenda, id)
+    }
+
+    #[inline(never)]
+    fn end_waits(&mut self, agenda: &mut Agenda, id: EndpointId) -> bool {
+        while let Some((token, status)) =
+            self.queues.as_mut().and_then(|queues| queues.flushes.pop_finished())
+        {
+            self.queue_event(agenda, Event::Complete(id, token, status));
+        }
+        let lifted = self.outstanding == 0 && self.is_fenced();
+        self.flags.set(Flags::FENCED, self.is_fenced() && !lifted);
+        self.watched = self.has_watchers();
+        lifted
+    }
+
+    fn has_watchers(&self) -> bool {
+        self.is_fenced() || self.queues.as_ref().is_some_and(|queues| !queues.flushes.is_empty())
+    }
+
+    /// Fires `completion` from progress, once its operations so far have ended.
+    pub fn complete_after_outstanding(
+        &mut self,
+        agenda: &mut Agenda,
+        id: EndpointId,
+        completion: Option<Token>,
+        status: Status,
+    ) {
+        let (Some(completion), outstanding) = (completion, self.outstanding) else { return };
+        if outstanding == 0 {
+            return self.queue_event(agenda, Event::Complete(id, completion, status));
+        }
+        self.epoch = self.epoch.wrapping_add(1);
+        self.watched = true;
+        self.queues().flushes.push(outstanding, completion, status);
+    }
+
+    /// Makes each flush so far end as its abandoned operations do.
+    pub fn fail_flushes(&mut self) {
+        if let Some(queues) = &mut self.queues {
+            queues.flushes.fail(self.error);
+        }
+    }
+
+    pub fn is_fenced(&self) -> bool {
+        self.flags.contains(Flags::FENCED)
+    }
+
+    /// Holds back later operations until those that have started have completed.
+    pub fn fence_outstanding(&mut self) {
+        if self.has_operations() {
+            self.flags.insert(Flags::FENCED);
+            self.watched = true;
+        }
+    }
+}
+
+/// Its pending requests. Only the scheduler adds and removes them.
+impl Endpoint {
+    #[inline(always)]
+    pub fn has_pending(&self) -> bool {
+        self.flags.contains(Flags::PENDING)
+    }
+
+    /// Whether it has pending requests that may yet run.
+    #[inline(always)]
+    pub fn is_backlogged(&self) -> bool {
+        self.flags & (Flags::PENDING | Flags::FAILED) == Flags::PENDING
+    }
+
+    /// Whether one of its pending requests is running.
+    #[inline(always)]
+    pub fn has_turn(&self) -> bool {
+        self.flags.contains(Flags::TURN)
+    }
+
+    /// Whether that is so, and nothing else of its own is in the way.
+    #[inline(always)]
+    pub fn is_clear_in_turn(&self) -> bool {
+        self.flags - Flags::PENDING == Flags::TURN
+    }
+
+    /// In its turn, entries share the doorbell at the end of dispatch.
+    #[inline(always)]
+    pub fn doorbell(&self) -> Doorbell {
+        if self.has_turn() { Doorbell::Later } else { Doorbell::Now }
+    }
+
+    /// Whether a new operation would pass pending requests.
+    ///
+    /// The running request may start one. A second may come from its completion callback, so that
+    /// is refused; if it is the request's own, the request runs again at once.
+    #[inline(always)]
+    pub fn would_overtake(&self) -> bool {
+        self.has_pending() && self.flags & (Flags::TURN | Flags::SPENT) != Flags::TURN
+    }
+
+    /// Notes that an operation starts.
+    #[inline(always)]
+    pub fn spend(&mut self) {
+        if self.has_turn() {
+            self.flags.insert(Flags::SPENT);
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_spent(&self) -> bool {
+        self.flags.contains(Flags::SPENT)
+    }
+
+    pub fn wants(&self) -> Need {
+        self.wants
+    }
+
+    pub fn note_refusal(&mut self, need: Need) {
+        self.wants = need;
+    }
+
+    /// Puts a fence behind the pending requests, if there are some.
+    pub fn queue_fence(&mut self) {
+        if self.would_overtake() && self.queues().pending.back() != Some(&FENCE) {
+            self.queues().pending.push_back(FENCE);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn push_pending(&mut self, request: Token) {
+        self.queues().pending.push_back(request);
+        self.flags.insert(Flags::PENDING);
+    }
+
+    pub(super) fn put_back(&mut self, request: Token) {
+        self.queues().pending.push_front(request);
+        self.flags.insert(Flags::PENDING);
+    }
+
+    /// Unlinks the next request, since running it may free it or queue it elsewhere.
+    #[inline(always)]
+    pub(super) fn next_request(&mut self) -> Option<Token> {
+        self.wants = Need::ANY;
+        self.flags.remove(Flags::SPENT);
+        self.pop_pending()
+    }
+
+    #[inline(always)]
+    pub fn is_fence_next(&self) -> bool {
+        self.queues.as_ref().is_some_and(|queues| queues.pending.front() == Some(&FENCE))
+    }
+
+    pub fn has_queued_fence(&self) -> bool {
+        self.queues.as_ref().is_some_and(|queues| queues.pending.contains(&FENCE))
+    }
+
+    /// Raises the fence that has come to the front.
+    pub(super) fn raise_fence(&mut self) {
+        self.pop_pending();
+        self.fence_outstanding();
+    }
+
+    #[inline(always)]
+    fn pop_pending(&mut self) -> Option<Token> {
+        let pending = &mut self.queues.as_mut()?.pending;
+        let request = pending.pop_front()?;
+        if pending.is_empty() {
+            self.flags.remove(Flags::PENDING);
+        }
+        Some(request)
+    }
+
+    /// Takes all, oldest first. A fence among them is raised.
+    pub(super) fn take_pending(&mut self) -> VecDeque<Token> {
+        let mut pending = self.queues.as_mut().map(|it| std::mem::take(&mut it.pending)).unwrap_or_default();
+        self.flags.remove(Flags::PENDING);
+        if pending.contains(&FENCE) {
+            pending.retain(|&request| request != FENCE);
+            self.fence_outstanding();
+        }
+        pending
+    }
+
+    /// Notes that it joins its connection's line, if it should. Returns whether it does.
+    pub(super) fn join_line(&mut self) -> bool {
+        let joins = self.flags & (Flags::PENDING | Flags::LISTED | Flags::TURN) == Flags::PENDING;
+        if joins {
+            self.flags.insert(Flags::LISTED);
+        }
+        joins
+    }
+
+    /// Returns whether it was in that line.
+    pub(super) fn leave_line(&mut self) -> bool {
+        let listed = self.flags.contains(Flags::LISTED);
+        self.flags.remove(Flags::LISTED);
+        listed
+    }
+
+    pub(super) fn set_turn(&mut self, has_turn: bool) {
+        self.flags.set(Flags::TURN, has_turn);
+        self.flags.remove(Flags::SPENT);
+    }
+
+    /// Takes what the rest of the sender knows of it. Returns how many requests are pending.
+    #[cfg(test)]
+    pub fn assert_consistent(&self, operations: usize, events: usize, listed: bool) -> usize {
+        assert_eq!((self.outstanding as usize, self.events as usize), (operations, events));
+        assert_eq!((self.watched, self.flags.contains(Flags::LISTED)), (self.has_watchers(), listed));
+        assert!(!self.is_backlogged() || listed || self.is_fenced(), "pending requests are forgotten");
+        let pending =
+            self.queues.iter().inspect(|it| it.flushes.assert_consistent()).flat_map(|it| &it.pending);
+        let pending = pending.filter(|&&request| request != FENCE).count();
+        assert_eq!(self.has_pending(), pending > 0);
+        pending
+    }
+}

@@ -1,0 +1,66 @@
+//! What tests may see of the sender, and the check of all that it caches.
+
+use efa_io::wqe::Rdma;
+
+use crate::proto::ids::EndpointId;
+use crate::proto::nic::Nic;
+use crate::proto::pool::NO_BUFFER;
+use crate::proto::request::{Claim, Request};
+use crate::proto::send::Sender;
+use crate::proto::send::operation::Need;
+use crate::proto::shared::Shared;
+use crate::proto::wire::SEND_HEADROOM;
+
+impl<N: Nic> Sender<N> {
+    pub fn endpoint_ids(&mut self) -> Vec<EndpointId> {
+        self.endpoints.iter_mut().map(|(id, _)| id).collect()
+    }
+
+    /// The endpoint whose pending request runs, and whether that has started an operation.
+    pub fn turn(&self) -> Option<(EndpointId, bool)> {
+        self.endpoints
+            .get(self.scheduler.turn())
+            .map(|endpoint| (self.scheduler.turn(), endpoint.has_spent()))
+    }
+
+    /// A buffer as the device sees it.
+    pub fn whole_buffer(&mut self, index: u32) -> &mut [u8] {
+        self.buffers.bytes(index, SEND_HEADROOM)
+    }
+
+    /// Recomputes each count and flag, and checks the fast admission against the full one.
+    pub fn assert_consistent(&mut self, io: &mut Shared<N>) {
+        let mut requests = io.slots.checked_requests();
+        let in_slots = requests.len();
+        requests.extend(self.connections.iter().flat_map(|connection| connection.backlog().requests()));
+        let count = |test: &dyn Fn(&Request) -> bool| requests.iter().filter(|request| test(request)).count();
+        assert_eq!(self.ledger.unflushed(in_slots), count(&|it| it.claim != Claim::Unclaimed));
+        assert_eq!(self.buffers.in_use(), count(&|it| it.buffer != NO_BUFFER));
+        assert_eq!(io.counters.connections.get(), self.connections.len() as u64);
+        assert!(io.agenda.needs_attention() || !self.has_runnable());
+        for connection in self.connections.iter() {
+            connection.assert_consistent(&io.agenda, count(&|it| it.connection == connection.id()));
+            assert_eq!(connection.line().is_scheduled(), self.scheduler.is_runnable(connection.id()));
+        }
+
+        let (mut backlog, mut backlogged) = (requests.len() - in_slots, 0);
+        for id in self.endpoint_ids() {
+            let endpoint = &self.endpoints[id];
+            let connection = &self.connections[endpoint.connection()];
+            assert_eq!(connection.endpoints()[endpoint.position() as usize], id);
+            let events = io.agenda.events().iter().filter(|event| event.endpoint() == Some(id)).count();
+            backlog += endpoint.assert_consistent(
+                count(&|it| it.belongs_to(id)),
+                events,
+                connection.line().contains(id),
+            );
+            backlogged += usize::from(endpoint.is_backlogged());
+            for need in
+                [Need::NOOP, Need::PACKET, Need::rdma(Rdma::Read, true), Need::rdma(Rdma::Write, false)]
+            {
+                assert!(!self.admits_at_once(io, id, need) || self.obstacle(io, id, need, false).is_none());
+            }
+        }
+        assert_eq!((io.counters.backlog.get() as usize, self.scheduler.backlogged()), (backlog, backlogged));
+    }
+}

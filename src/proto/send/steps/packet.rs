@@ -1,0 +1,153 @@
+//! Builds and posts numbered packets.
+
+use efa_io::sq;
+use efa_io::wqe::{Data, Destination, Payload, Wqe};
+use srd_counters::Cargo;
+
+use crate::proto::ids::EndpointId;
+use crate::proto::nic::{Entry, Nic};
+use crate::proto::pool::NO_BUFFER;
+use crate::proto::request::{Request, Track};
+use crate::proto::send::Sender;
+use crate::proto::send::backlog::Waiting;
+use crate::proto::send::buffers::TxBuffer;
+use crate::proto::send::operation::Reservation;
+use crate::proto::shared::{Doorbell, Shared, Tally};
+use crate::proto::slots::Slot;
+use crate::proto::wire::{Header, INTRODUCTION_LEN, Kind};
+
+impl<N: Nic> Sender<N> {
+    #[inline(always)]
+    pub(super) fn fits_inline(&self, length: usize) -> bool {
+        length <= Entry::<N>::INLINE && length <= self.settings.inline_size
+    }
+
+    /// Gives an admitted packet its number and its slot. Returns what its entry is built from.
+    #[inline(always)]
+    pub(super) fn start_packet<'a>(
+        &mut self,
+        io: &'a mut Shared<N>,
+        id: EndpointId,
+        buffer: TxBuffer,
+    ) -> (Slot, &'a mut Entry<N>, Destination, Header) {
+        let endpoint = &mut self.endpoints[id];
+        let connection = &mut self.connections[endpoint.connection()];
+        let request = endpoint.start(id, Track::Even);
+        let (header, track) = connection.window().number();
+        let (slot, entry) = io.slots.take(Request { track, buffer, ..request });
+        (slot, entry, connection.destination(), header)
+    }
+
+    /// Where the host packs the data of `reservation`.
+    #[inline(always)]
+    pub fn reserved_bytes(&mut self, reservation: Reservation) -> &mut [u8] {
+        self.buffers.bytes(reservation.buffer, 0)
+    }
+
+    /// Posts a reserved packet: `length` bytes of its buffer, then `data`.
+    #[inline(always)]
+    pub(super) fn commit(
+        &mut self,
+        io: &mut Shared<N>,
+        reservation: Reservation,
+        header: Header,
+        length: usize,
+        data: Option<sq::Buffer>,
+    ) {
+        let Reservation { slot, buffer, connection, doorbell, .. } = reservation;
+        let connection = &mut self.connections[connection];
+        let bytes = length + data.map_or(0, |data| data.length as usize);
+        let mut prefix = 0;
+        if let Some(introduction) = connection.introduce(header) {
+            prefix = INTRODUCTION_LEN;
+            introduction.emit().copy_to(self.buffers.bytes(buffer, prefix));
+        }
+        let (to, length) = (connection.destination(), prefix + length);
+        let fits = data.is_none() && self.fits_inline(length);
+        let (request, entry) = io.slots.get(slot).expect("a reservation holds its slot");
+        let inline = fits
+            && entry.set_inline_send(to, header.0, &self.buffers.bytes(buffer, prefix)[..length]).is_ok();
+        match data {
+            None if inline => {}
+            Some(data) if length == 0 => entry.set_send(to, header.0, data, None),
+            _ => entry.set_send(to, header.0, self.buffers.range(buffer, prefix, length), data),
+        }
+        if inline || length == 0 {
+            self.buffers.release(std::mem::replace(&mut request.buffer, NO_BUFFER));
+        }
+        io.post_kept(slot, Tally { cargo: Cargo::Message, inline, bytes }, doorbell);
+    }
+
+    #[inline(never)]
+    pub(super) fn commit_cold(
+        &mut self,
+        io: &mut Shared<N>,
+        reservation: Reservation,
+        kind: Kind,
+        length: usize,
+    ) {
+        self.commit(io, reservation, reservation.header.with(kind, 0), length, None);
+    }
+
+    /// Posts the open bundle, if there is one.
+    #[inline(always)]
+    pub(super) fn seal_bundle(&mut self, io: &mut Shared<N>) {
+        if let Some(bundle) = self.bundle.take() {
+            io.counters.count_joined(Cargo::Message, bundle.messages() - 1);
+            self.commit_cold(io, bundle.reservation(), Kind::Bundle, bundle.length());
+        }
+    }
+
+    /// Posts the open bundle if it is the endpoint's.
+    pub(super) fn leave_bundle(&mut self, io: &mut Shared<N>, id: EndpointId) {
+        if self.scheduler.turn() == id {
+            self.seal_bundle(io);
+        }
+    }
+
+    /// Posts a numbered packet that has no payload.
+    pub(super) fn post_empty(
+        &mut self,
+        io: &mut Shared<N>,
+        request: Request,
+        header: Header,
+        doorbell: Doorbell,
+    ) {
+        let entry = self.empty_entry(&request, header);
+        post_built(io, &Waiting { entry, request }, Cargo::Control, 0, doorbell);
+    }
+
+    /// Turns a packet that names the host's memory into a `Noop`, which leaves no hole.
+    pub(super) fn let_go_of_memory(&mut self, packet: &mut Waiting<Entry<N>>) {
+        if std::mem::take(&mut packet.request.zero_copy) {
+            self.buffers.release(std::mem::replace(&mut packet.request.buffer, NO_BUFFER));
+            packet.entry =
+                self.empty_entry(&packet.request, Header(packet.entry.immediate()).with(Kind::Noop, 0));
+        }
+    }
+
+    fn empty_entry(&mut self, request: &Request, header: Header) -> Entry<N> {
+        let connection = &mut self.connections[request.connection];
+        let introduction = connection.introduce(header).map(|it| it.emit());
+        let (mut entry, payload) =
+            (Entry::<N>::default(), introduction.as_ref().map_or(&[][..], |bytes| bytes));
+        entry
+            .set_inline_send(connection.destination(), header.0, payload)
+            .expect("an introduction fits any entry");
+        entry
+    }
+}
+
+/// Gives a built entry a slot, and posts it.
+pub(super) fn post_built<N: Nic>(
+    io: &mut Shared<N>,
+    built: &Waiting<Entry<N>>,
+    cargo: Cargo,
+    bytes: usize,
+    doorbell: Doorbell,
+) {
+    let (slot, kept) = io.slots.take(built.request);
+    *kept = built.entry;
+    let inline = matches!(built.entry.decode().2, Data::Inline(_));
+    io.post(&built.entry, slot, Tally { cargo, inline, bytes }, doorbell);
+}
