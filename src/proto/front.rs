@@ -44,7 +44,8 @@ type Started<T = ()> = Result<T, Refusal>;
 impl<N: Nic> Core<N> {
     /// Allocates the first buffers and fills the receive queue.
     pub fn new(mut nic: N, settings: Settings) -> Result<Self, N::Error> {
-        let (sender, receiver) = (Sender::new(&mut nic, &settings)?, Receiver::new(&mut nic, &settings)?);
+        // In this order the send buffers fit in what the receive buffers leave of a huge page.
+        let (receiver, sender) = (Receiver::new(&mut nic, &settings)?, Sender::new(&mut nic, &settings)?);
         let slots = Slots::new(settings.send_depth);
         let shared = Shared { nic, slots, agenda: Agenda::default(), counters: Counters::default() };
         Ok(Self { shared, sender, receiver, poll_limits: (settings.send_poll, settings.receive_poll) })

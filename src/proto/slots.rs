@@ -91,6 +91,17 @@ impl<E: Default> Slots<E> {
         }
     }
 
+    /// Frees the slot of a request, if `end` does all else that the request's end takes.
+    #[inline(always)]
+    pub fn release_if<T>(&mut self, slot: Slot, end: impl FnOnce(&Request) -> Option<T>) -> Option<T> {
+        let item = self.items.get_mut(usize::from(slot))?;
+        let Use::Request(request) = &item.usage else { return None };
+        let result = end(request)?;
+        (item.usage, item.next_free) = (Use::Free, std::mem::replace(&mut self.first_free, slot));
+        self.free += 1;
+        Some(result)
+    }
+
     /// Frees a slot, unless it is free or does not exist. Its entry stays until it is taken again.
     #[inline(always)]
     pub fn release(&mut self, slot: Slot) -> Option<Owner> {

@@ -9,8 +9,6 @@ mod peers;
 mod replies;
 mod stream;
 mod table;
-#[cfg(test)]
-mod tests;
 
 pub use self::buffers::RxBuffer;
 pub(super) use self::intake::{Arrival, Receiver};

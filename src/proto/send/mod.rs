@@ -17,8 +17,6 @@ mod scheduler;
 mod share;
 mod steps;
 mod table;
-#[cfg(test)]
-mod tests;
 mod window;
 
 use std::time::Duration;

@@ -66,7 +66,11 @@ impl Scheduler {
 
     #[inline(always)]
     pub fn add<N: Nic>(&mut self, io: &Shared<N>, endpoint: &mut Endpoint, request: Token) {
-        self.change(endpoint, |endpoint| endpoint.push_pending(request));
+        if endpoint.has_pending() {
+            endpoint.push_pending(request);
+        } else {
+            self.change(endpoint, |endpoint| endpoint.push_pending(request));
+        }
         io.counters.backlog.add(1);
     }
 
@@ -205,10 +209,15 @@ impl Scheduler {
         self.change(endpoint, Endpoint::raise_fence);
     }
 
+    /// The endpoint has one.
     #[inline(always)]
     pub fn next_request<N: Nic>(&mut self, io: &Shared<N>, endpoint: &mut Endpoint) -> Option<Token> {
         io.counters.backlog.add(-1);
-        self.change(endpoint, Endpoint::next_request)
+        let request = endpoint.next_request();
+        if !endpoint.has_pending() && endpoint.status().is_ok() {
+            self.backlogged -= 1;
+        }
+        request
     }
 
     /// Returns whether the endpoint got anything done.

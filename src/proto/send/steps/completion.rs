@@ -21,14 +21,15 @@ impl<N: Nic> Sender<N> {
     /// Ends an ordinary request that has succeeded, if nothing else waits for that. Gives its token.
     #[inline(always)]
     pub fn try_complete(&mut self, io: &mut Shared<N>, slot: Slot) -> Option<Option<Token>> {
-        let request = *io.slots.get(slot).filter(|it| it.0.claim == Claim::Awaited)?.0;
-        self.endpoints.get(request.endpoint).filter(|endpoint| !endpoint.is_watched())?;
-        let connection = self.connections.get_mut(request.connection).filter(|it| !it.is_watched())?;
-        self.endpoints[request.endpoint].end_unwatched();
-        connection.window().end(request.track);
-        io.slots.release(slot);
-        self.buffers.release(request.buffer);
-        Some(request.completion)
+        io.slots.release_if(slot, |request| {
+            let request = Some(request).filter(|request| request.claim == Claim::Awaited)?;
+            let endpoint = self.endpoints.get_mut(request.endpoint).filter(|it| !it.is_watched())?;
+            let connection = self.connections.get_mut(request.connection).filter(|it| !it.is_watched())?;
+            endpoint.end_unwatched();
+            connection.window().end(request.track);
+            self.buffers.release(request.buffer);
+            Some(request.completion)
+        })
     }
 
     /// Handles the completion of any request, whose slot has just been released.
