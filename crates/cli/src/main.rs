@@ -9,8 +9,10 @@ mod doctor;
 mod run;
 mod selftest;
 mod sim;
+mod stat;
 mod supervise;
 mod ucx;
+mod wheels;
 
 use std::{
     os::unix::process::ExitStatusExt,
@@ -33,6 +35,8 @@ enum Cli {
     Doctor(doctor::Options),
     /// Check every operation on every data path, then compare with UCX's built-in srd
     Selftest(selftest::Options),
+    /// Show the traffic of running processes that use the plugin
+    Stat(stat::Options),
     #[command(hide = true)]
     Probe(doctor::probe::Options),
     #[command(hide = true)]
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
         Ok(Cli::Run(options)) => (run::main(&options), run::OWN_FAILURE),
         Ok(Cli::Doctor(options)) => (doctor::main(&options), 1),
         Ok(Cli::Selftest(options)) => (selftest::main(&options), 1),
+        Ok(Cli::Stat(options)) => (stat::main(&options), 1),
         Ok(Cli::Probe(options)) => (agent::serve(|| doctor::probe::run(&options)), 1),
         Ok(Cli::Stage(options)) => (agent::serve(|| selftest::stage::run(&options)), 1),
         Ok(Cli::Sweep(options)) => (sim::sweep(&options), 1),

@@ -1,6 +1,7 @@
 //! Finds and opens the UCX that this user's programs would use.
 
 use std::{
+    cell::OnceCell,
     env, fs,
     path::{Path, PathBuf},
     process::Command,
@@ -9,14 +10,19 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 
-use crate::launch::path_list;
+use crate::{
+    launch::{on_path, path_list},
+    wheels,
+};
 
 #[derive(Args)]
 pub struct UcxOption {
     /// The UCX to use: its prefix or its library directory [default: the first on LD_LIBRARY_PATH,
-    /// that of the ucx_info on PATH, the system's, or the one that this was built with]
+    /// that of the ucx_info on PATH, that in NIXL's or RAPIDS's wheel, or the system's]
     #[arg(long, value_name = "DIR", value_parser = named_ucx)]
     ucx: Option<PathBuf>,
+    #[arg(skip)]
+    found: OnceCell<Vec<PathBuf>>,
 }
 
 fn named_ucx(text: &str) -> Result<PathBuf> {
@@ -38,28 +44,53 @@ fn libucp_in(directory: &Path) -> Option<PathBuf> {
     files.find(|file| file.file_name().to_str().is_some_and(is_libucp)).map(|file| file.path())
 }
 
+/// Each libucp that the environment puts ahead of the system's, in the order of preference.
+fn search() -> Vec<PathBuf> {
+    let on_library_path = path_list("LD_LIBRARY_PATH").iter().find_map(|directory| libucp_in(directory));
+    let beside_tools = || libucp_under(on_path("ucx_info")?.canonicalize().ok()?.ancestors().nth(2)?);
+    let in_wheels = wheels::ucx_directories().into_iter().filter_map(|directory| libucp_in(&directory));
+    let mut found: Vec<PathBuf> = Vec::new();
+    for libucp in on_library_path.into_iter().chain(beside_tools()).chain(in_wheels) {
+        if !found.iter().any(|earlier| earlier.canonicalize().ok() == libucp.canonicalize().ok()) {
+            found.push(libucp);
+        }
+    }
+    found
+}
+
+/// The libucp that this was built with, if it is still there. A package has none.
+fn built_with() -> Option<PathBuf> {
+    env::split_paths(ucx_client::BUILD_LIBRARY_PATH).find_map(|directory| libucp_in(&directory))
+}
+
+/// The directory of that UCX's tools.
+pub fn tools_built_with() -> Option<PathBuf> {
+    built_with()?.ancestors().skip(2).map(|prefix| prefix.join("bin")).find(|tools| tools.is_dir())
+}
+
 impl UcxOption {
-    /// Hands the option on to an agent.
-    pub fn pass_to(&self, command: &mut Command) {
-        command.args(self.ucx.iter().flat_map(|path| [Path::new("--ucx"), path]));
+    /// The libucp to use, unless that is left to the system, and then those that were passed over.
+    fn candidates(&self) -> &[PathBuf] {
+        self.found.get_or_init(|| self.ucx.clone().map_or_else(search, |named| vec![named]))
     }
 
-    /// Opens it in this process.
+    /// The directories of the other copies of UCX that this user's programs may use.
+    pub fn others(&self) -> Vec<PathBuf> {
+        self.candidates().iter().skip(1).filter_map(|libucp| Some(libucp.parent()?.into())).collect()
+    }
+
+    /// Hands the choice on to an agent.
+    pub fn pass_to(&self, command: &mut Command) {
+        command.args(self.candidates().first().iter().flat_map(|path| [Path::new("--ucx"), path]));
+    }
+
+    /// Opens it in this process, which is an agent that has been handed the choice.
     pub fn load(&self) -> Result<()> {
-        let on_library_path =
-            || path_list("LD_LIBRARY_PATH").iter().find_map(|directory| libucp_in(directory));
-        let beside_tools = || {
-            let tools =
-                path_list("PATH").into_iter().find(|directory| directory.join("ucx_info").is_file())?;
-            libucp_under(tools.join("ucx_info").canonicalize().ok()?.ancestors().nth(2)?)
-        };
-        if let Some(libucp) = self.ucx.clone().or_else(on_library_path).or_else(beside_tools) {
+        if let Some(libucp) = &self.ucx {
             ucx_client::load_from(libucp)?;
         } else if let Err(error) = ucx_client::load() {
-            let built_with =
-                env::split_paths(ucx_client::BUILD_LIBRARY_PATH).find_map(|path| libucp_in(&path));
             // A second UCX cannot join one that is loaded but too old.
-            ucx_client::load_from(built_with.filter(|_| mapped("libucp").is_none()).ok_or(error)?)?;
+            ucx_client::load_from(built_with().filter(|_| mapped("libucp").is_none()).ok_or(error)?)?;
         }
         Ok(())
     }

@@ -20,5 +20,5 @@ mod preload;
 mod running;
 
 pub use link::Link;
-pub use preload::{PLUGIN, Srd, library, load_into, path_list, preload, this_program, variable};
+pub use preload::{PLUGIN, Srd, library, load_into, on_path, path_list, preload, this_program, variable};
 pub use running::Running;

@@ -68,6 +68,11 @@ pub fn path_list(name: &str) -> Vec<PathBuf> {
     split(env::var_os(name), b":")
 }
 
+/// The file that a shell would run for `name`.
+pub fn on_path(name: &str) -> Option<PathBuf> {
+    path_list("PATH").into_iter().map(|directory| directory.join(name)).find(|file| file.is_file())
+}
+
 fn split(list: Option<OsString>, separators: &[u8]) -> Vec<PathBuf> {
     let list = list.unwrap_or_default();
     let entries = list.as_bytes().split(|byte| separators.contains(byte)).filter(|entry| !entry.is_empty());

@@ -139,6 +139,11 @@ impl Snapshot {
         self.sum(|traffic| traffic.inline_entries)
     }
 
+    /// Their payload.
+    pub fn bytes(&self) -> u64 {
+        self.sum(|traffic| traffic.bytes)
+    }
+
     /// Doorbells rung for them.
     pub fn doorbells(&self) -> u64 {
         self.entries().saturating_sub(self.unrung_wqes)

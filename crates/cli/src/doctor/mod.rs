@@ -51,6 +51,8 @@ pub struct Report {
     pub software_device: bool,
     plugin: PathBuf,
     ucx: Option<Library>,
+    /// The directories of copies of UCX that were found and not examined.
+    other_ucx: Vec<PathBuf>,
     rdma_core: Option<Library>,
     srd_under_run: Selected,
     srd_in_this_environment: Selected,
@@ -110,6 +112,7 @@ pub fn examine(ucx: &UcxOption) -> Result<Report> {
         software_device: fabric.is_some(),
         plugin: findings.plugin.clone().map_or_else(|| launch::library(launch::PLUGIN), Ok)?,
         ucx: findings.ucx.clone(),
+        other_ucx: ucx.others(),
         rdma_core: findings.rdma_core.clone(),
         srd_under_run: findings.selected,
         srd_in_this_environment: probe(ucx, Srd::Inherited, nics.len())?.answer.unwrap_or_default().selected,
@@ -143,6 +146,9 @@ impl Display for Report {
         row("ucx-srd", &format!("{} on {}", self.version, self.system))?;
         row("plugin", &self.plugin.display())?;
         row("UCX", &library(&self.ucx))?;
+        for directory in &self.other_ucx {
+            row("", &format!("also found, for --ucx: {}", directory.display()))?;
+        }
         row("rdma-core", &library(&self.rdma_core))?;
         let (under_run, plain) = (self.srd_under_run, self.srd_in_this_environment);
         row("UCX_TLS=srd", &format!("selects {under_run} under `ucx-srd run`, and {plain} as things stand"))?;

@@ -65,7 +65,8 @@ pub fn find(report: &Report, findings: Result<&Findings, &str>) -> Vec<Problem> 
         )),
         Err(cause) => problems.push(error(
             cause,
-            "install UCX 1.18 or later, and name it by --ucx, LD_LIBRARY_PATH or its ucx_info on PATH",
+            "install UCX 1.18 or later, and name it by --ucx, LD_LIBRARY_PATH or its ucx_info on PATH; for the \
+             UCX in a wheel, activate its Python environment",
         )),
     }
     problems.extend(in_settings(report));

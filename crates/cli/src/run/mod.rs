@@ -62,8 +62,7 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
     }
 
     // The tools of the UCX that `make` installed are found where the system has none.
-    let tools = Path::new(env!("SRD_UCX_PREFIX")).join("bin");
-    if tools.is_dir() {
+    if let Some(tools) = crate::ucx::tools_built_with() {
         extend_path(&mut command, &tools);
     }
     if let Some(fabric) = fabric.filter(|fabric| fabric.config().hosts.len() > 1) {

@@ -1,8 +1,12 @@
-use std::{fs, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
 use serde_json::{Value, json};
 
-use crate::{Installation, assert_has, expect, text};
+use crate::{Installation, assert_has, expect, text, text_of};
 
 fn report(command: &mut Command, code: i32) -> Value {
     let report: Value = serde_json::from_str(&expect(command.arg("--json"), code)).unwrap();
@@ -107,4 +111,34 @@ fn an_efa_without_its_driver_and_a_low_locked_memory_limit_are_found() {
     assert_eq!(found["locked_memory_limit"], 64 << 10);
     assert_has(&problems(&found, "error"), "modprobe efa");
     assert_has(&problems(&found, "warning"), "ulimit -l unlimited");
+}
+
+/// Where a package of the tests is.
+fn package(words: &[&str]) -> PathBuf {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/package.sh");
+    let output = Command::new(script).args(words).stderr(Stdio::inherit()).output().unwrap();
+    text_of(output, 0).trim().into()
+}
+
+#[test]
+fn the_ucx_in_a_wheel_is_found() {
+    let here = Installation::new();
+    let [nixl, rapids] = [package(&["ucx", "nixl"]), package(&["ucx", "wheel-1.21.0"])];
+    let (python, rdma_core) = (package(&["python"]).join("bin"), package(&["rdma-core", "65.0"]));
+    let with_packages = |words: &str, sites: &[PathBuf]| {
+        let mut command = here.command(words);
+        command.env("PATH", &python).env("PYTHONPATH", env::join_paths(sites).unwrap());
+        command.env("LD_LIBRARY_PATH", &rdma_core).env("UCX_TLS", "srd");
+        command
+    };
+    let sites = [nixl.join(".."), rapids.join("../..")].map(|site| site.canonicalize().unwrap());
+    for (sites, used, others) in
+        [(&sites[..1], &nixl, vec![]), (&sites[1..], &rapids, vec![]), (&sites[..], &nixl, vec![&rapids])]
+    {
+        let found = report(&mut with_packages("doctor --sim", sites), 0);
+        assert!(found["ucx"]["path"].as_str().unwrap().starts_with(text(used)), "{found}");
+        assert_eq!(found["other_ucx"], json!(others));
+    }
+    let printed = expect(&mut with_packages("doctor --sim", &sites), 0);
+    assert_has(&printed, &format!("also found, for --ucx: {}", text(&rapids)));
 }

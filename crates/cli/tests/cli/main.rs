@@ -1,9 +1,12 @@
 //! `ucx-srd` as its users meet it: installed in a prefix, with a bare environment.
 
+mod application;
 mod doctor;
+mod output;
 mod run;
 mod selftest;
 mod sim;
+mod stat;
 
 use std::{
     env, fs,
