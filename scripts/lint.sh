@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the format and the lints of all Rust, shell and Python in the checkout.
+# Checks the format and the lints of all Rust, shell, Python and workflows in the checkout.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -8,12 +8,14 @@ sources() {
 }
 
 tools=$(scripts/package.sh lint)/bin
+actionlint=$(scripts/package.sh actionlint)/bin/actionlint
 mapfile -t shell < <(sources '*.sh')
 mapfile -t python < <(sources '*.py')
 
 set -x
 cargo fmt --all --check
 "$tools/shellcheck" --external-sources .ci/run "${shell[@]}"
+"$actionlint" -shellcheck "$tools/shellcheck" .github/workflows/*.yml
 "$tools/ruff" format --no-cache --line-length 110 --check "${python[@]}"
 "$tools/ruff" check --no-cache --line-length 110 "${python[@]}"
 "$tools/mypy" --strict --ignore-missing-imports --cache-dir "$helpers/mypy" "${python[@]}"
