@@ -1,8 +1,9 @@
 PREFIX ?= /usr/local
 DESTDIR ?=
-export PREFIX DESTDIR
+DIST := dist
+export PREFIX DESTDIR DIST
 
-BUILT := $(or $(CARGO_TARGET_DIR),target)/release
+BUILT := $(or $(CARGO_TARGET_DIR),target)/$(CARGO_BUILD_TARGET:%=%/)release
 CONFIGURED := .cargo/config.toml
 SEEDS ?= 20000
 FUZZ_SECONDS ?= 60
@@ -32,8 +33,18 @@ demo: all ## Run ucx_perftest between two processes, on an EFA or on the softwar
 install: all ## Install under PREFIX (default /usr/local), staged in DESTDIR if that is set
 	scripts/install.sh "$$DESTDIR$$PREFIX"
 
-dist: all ## Pack a relocatable tarball into dist/
-	scripts/dist.sh
+uninstall: ## Remove that again, given the same PREFIX and DESTDIR
+	scripts/install.sh --remove "$$DESTDIR$$PREFIX"
+
+wheel: ARCH = $(sort $(shell uname -m) aarch64)
+wheel: ## Build manylinux_2_28 wheels into dist/, for this machine and for aarch64, or for ARCH
+	python=$$(scripts/package.sh python)/bin/python && for arch in $(ARCH); do \
+	    SRD_ARCH=$$arch "$$python" -m pip wheel --verbose --no-deps --wheel-dir "$$DIST" . || exit; \
+	done
+
+dist: ARCH = $(shell uname -m)
+dist: ## Pack a relocatable tarball for glibc 2.28 into dist/, for this machine or for ARCH
+	scripts/dist.sh $(ARCH)
 
 clean: ## Remove what has been built
 	cargo clean
@@ -88,7 +99,7 @@ compat: everything aarch64 ## Run every supported UCX and rdma-core
 compat-corners: everything
 	tests/releases/compat.sh --corners
 
-aarch64: $(CONFIGURED) ## Cross-compile for Arm, and run the ring tests under qemu
+aarch64: $(CONFIGURED) ## Build the wheel for Arm, and run it and the ring tests under qemu
 	tests/releases/aarch64.sh
 
 gtest: export FILTER ?= srd/*

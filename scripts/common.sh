@@ -3,9 +3,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-built=$(realpath -m "${CARGO_TARGET_DIR:-target}/release")
+built=$(realpath -m "${CARGO_TARGET_DIR:-target}/${CARGO_BUILD_TARGET:-}/release")
 helpers=$built/helpers
-export PATH=$built:$PATH
+deps=$(realpath -m "${SRD_DEPS:-.deps}")
+export PATH=$built:$PATH SRD_DEPS=$deps
 
 die() {
   echo "$*" >&2

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # Installs conda-forge packages into .deps/NAME, unless they are there, and prints that prefix.
 # Usage: scripts/conda-env.sh NAME PACKAGE...
-set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
 
 name=$1
 shift
-prefix="$(cd "$(dirname "$0")/.." && pwd -P)/.deps/$name"
+prefix=$deps/$name
 stamp="$prefix/.packages"
 
 if [[ ! -f $stamp || $(<"$stamp") != "$*" ]]; then
@@ -15,7 +16,7 @@ if [[ ! -f $stamp || $(<"$stamp") != "$*" ]]; then
     echo "Install micromamba (https://mamba.readthedocs.io) and run make again." >&2
     exit 1
   fi
-  echo "Installing $* into .deps/$name" >&2
+  echo "Installing $* into $prefix" >&2
   rm -rf "$prefix"
   "$installer" create --yes --quiet --override-channels --channel conda-forge --prefix "$prefix" "$@" >&2
   echo "$*" >"$stamp"

@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
-# Packs what `make` built into a relocatable tarball in dist/.
+# Packs a relocatable tarball into $DIST for each architecture. Usage: scripts/dist.sh ARCH...
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
-version=$(ucx-srd --version)
-name=${version/ /-}-linux-$(uname -m)
+version=$(sed -n 's/^version = "\(.*\)"$/\1/p' Cargo.toml)
 make_scratch
-scripts/install.sh "$scratch/$name" >/dev/null
-mkdir -p dist
-tar --create --gzip --owner 0 --group 0 --sort name --file "dist/$name.tar.gz" --directory "$scratch" "$name"
-echo "Wrote dist/$name.tar.gz"
+mkdir -p "$DIST"
+for arch; do
+  name=ucx-srd-$version-linux-$arch
+  scripts/portable.sh "$arch" "$scratch/$name"
+  tar --create --gzip --owner 0 --group 0 --sort name --file "$DIST/$name.tar.gz" --directory "$scratch" "$name"
+  echo "Wrote $DIST/$name.tar.gz"
+done

@@ -3,11 +3,11 @@
 #   ucx VERSION | ucx wheel-VERSION | ucx nixl    the directory of UCX's libraries, without rdma-core
 #   rdma-core VERSION | rdma-core debian          the directory of libibverbs and libefa
 #   nixl                                          a directory for PYTHONPATH
-#   openmpi | mpich | python | lint | aarch64     a prefix
+#   openmpi | mpich | python | lint               a prefix
+#   actionlint | auditwheel | qemu                a prefix
+#   gcc ARCH | rust aarch64                       a prefix, of a compiler for glibc 2.28
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
-
-deps=$(realpath -m .deps)
 
 wheel() {
   local directory=$deps/${1/==/-} python
@@ -56,10 +56,12 @@ case "$*" in
   mpich) found=$(scripts/conda-env.sh mpich mpich=5.0.2 ucx=1.22.0 rdma-core=65.0) ;;
   python) found=$(scripts/conda-env.sh python python=3.11 pip numpy=2) ;;
   lint) found=$(scripts/conda-env.sh lint shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0) ;;
-  aarch64)
-    found=$(scripts/conda-env.sh aarch64 rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0 \
-      gcc_impl_linux-aarch64=14.3.0 sysroot_linux-aarch64=2.28 qemu-execve-aarch64=10.2.2)
-    ;;
+  actionlint) found=$(scripts/conda-env.sh actionlint actionlint=1.7.12) ;;
+  auditwheel) found=$(scripts/conda-env.sh auditwheel auditwheel=6.6.0) ;;
+  "gcc x86_64") found=$(scripts/conda-env.sh gcc-x86_64 gcc_impl_linux-64=14.3.0 sysroot_linux-64=2.28) ;;
+  "gcc aarch64") found=$(scripts/conda-env.sh gcc-aarch64 gcc_impl_linux-aarch64=14.3.0 sysroot_linux-aarch64=2.28) ;;
+  "rust aarch64") found=$(scripts/conda-env.sh rust-aarch64 rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0) ;;
+  qemu) found=$(scripts/conda-env.sh qemu qemu-execve-aarch64=10.2.2) ;;
   *) die "Unknown package '$*'; the top of $0 lists them." ;;
 esac
 echo "$found$suffix"

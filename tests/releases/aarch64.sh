@@ -1,29 +1,26 @@
 #!/usr/bin/env bash
-# Builds the plugin, the software device and ucx-srd for aarch64, and runs the ring tests under qemu-user.
-# shellcheck source=scripts/common.sh
-source "$(dirname "$0")/../../scripts/common.sh"
+# Checks the aarch64 wheel, and runs the ring tests for aarch64: under qemu-user, except on such a machine.
+# shellcheck source=scripts/toolchain.sh
+source "$(dirname "$0")/../../scripts/toolchain.sh"
 
-if [[ $(uname -m) == aarch64 ]]; then
-  exec cargo test --release --lib -- efa:: wqe::
+make_scratch
+make --no-print-directory wheel ARCH=aarch64 DIST="$scratch"
+tests/releases/manylinux.sh "$scratch"/*_aarch64.whl
+"$(scripts/package.sh python)/bin/python" -m pip install --quiet --no-index --root-user-action ignore \
+  --platform manylinux_2_28_aarch64 --only-binary :all: --target "$scratch/installed" "$scratch"/*.whl
+
+use_toolchain aarch64
+if [[ $(uname -m) != aarch64 ]]; then
+  qemu=$(scripts/package.sh qemu)/bin/qemu-execve-aarch64
+  libgcc=$("$gcc" -print-file-name=libgcc_s.so.1)
+  QEMU_LD_PREFIX=$("$gcc" -print-sysroot)
+  export QEMU_LD_PREFIX QEMU_SET_ENV=LD_LIBRARY_PATH=${libgcc%/*} CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$qemu
+
+  # The program runs on glibc 2.28, with every symbol of both libraries bound.
+  (cd "$scratch/installed" &&
+    "$qemu" -E LD_BIND_NOW=1 -E LD_PRELOAD=lib/libuct_srd.so:lib/libefa_sim.so bin/ucx-srd --version 2>&1) >"$scratch/log"
+  ! grep -v '^ucx-srd ' "$scratch/log" || die "The loader complained."
 fi
 
-tools=$(scripts/package.sh aarch64)
-sysroot=$tools/aarch64-conda-linux-gnu/sysroot
-gcc=$tools/bin/aarch64-conda-linux-gnu-gcc
-
-export RUSTC=$tools/bin/rustc
-export CARGO_TARGET_DIR=${built%/*}/aarch64
-export CARGO_BUILD_TARGET=aarch64-unknown-linux-gnu
-export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$gcc
-export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$tools/bin/qemu-execve-aarch64
-export CC_aarch64_unknown_linux_gnu=$gcc
-export AR_aarch64_unknown_linux_gnu=$gcc-ar
-gcc_include=$("$gcc" -print-file-name=include)
-export BINDGEN_EXTRA_CLANG_ARGS="--sysroot ${sysroot@Q} -isystem ${gcc_include@Q}"
-libgcc=$("$gcc" -print-libgcc-file-name)
-export QEMU_LD_PREFIX=$sysroot QEMU_SET_ENV=LD_LIBRARY_PATH=${libgcc%/*}
-
-cargo build --release -p uct-srd -p efa-sim -p ucx-srd
-make_scratch
 cargo test --release -p uct-srd -p efa-io --lib -- efa:: wqe:: | tee "$scratch/log"
 grep -q '^test efa::.* ok$' "$scratch/log" || die "No ring test ran."
