@@ -53,7 +53,7 @@ unsafe fn array<'a, T>(start: *const T, length: usize) -> &'a [T] {
 /// A caller's bytes.
 ///
 /// # Safety
-/// As for [`array`].
+/// As for [`array()`].
 #[inline(always)]
 unsafe fn bytes<'a>(start: *const c_void, length: usize) -> &'a [u8] {
     // SAFETY: the caller's promise.

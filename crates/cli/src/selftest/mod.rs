@@ -24,10 +24,10 @@ use stage::{Answer, Stage};
 
 #[derive(Args)]
 pub struct Options {
-    /// Wait for the other host, on ADDRESS[:PORT] [default: 0.0.0.0:13338]
+    /// Wait for the other host, on ADDRESS or ADDRESS:PORT [default: 0.0.0.0:13338]
     #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "0.0.0.0")]
     listen: Option<String>,
-    /// Test with the host that listens on HOST[:PORT]
+    /// Test with the host that listens on HOST or HOST:PORT
     #[arg(long, value_name = "HOST", conflicts_with = "listen")]
     connect: Option<String>,
     /// The NIC to test [default: the first]
