@@ -18,6 +18,8 @@ fn facts(common: &Common) -> Vec<(&'static str, String)> {
         ("segment_size", common.limits.segment.into()),
         ("tx_queue_len", plan.send_depth.into()),
         ("rx_queue_len", plan.receive_depth.into()),
+        ("service_level", plan.service_level as u64),
+        ("packet_rate_hint", plan.hint_writes.into()),
         ("qp_number", common.address.identity.qp.into()),
         ("address_handles", common.device.address_handles() as u64),
     ];
