@@ -131,19 +131,22 @@ export ROWS
 bench: bench-tools ## Run the benchmark; ROWS="main ucp-tag-3000-x7" selects suites or rows
 	set -f; $(with_mpi) $(srd_bench) run $$ROWS
 
-bench-report: bench-tools ## Measure again, and rewrite the tables and the plot of docs/performance.md
-	$(with_mpi) $(srd_bench) report docs/performance.md
+bench-report: bench-tools ## Measure again, and rewrite the figures of docs/performance.md and the README
+	$(with_mpi) $(srd_bench) report docs/performance.md README.md
 
 bench-guard: everything ## Fail if the plugin's instruction counts exceed their budget
 	$(srd_bench) guard crates/bench/budget.txt
 
-bench-tools: everything $(BUILT)/libefa_direct.so $(BUILT)/libloopback.so
+bench-budget: everything ## Rewrite that budget with the present counts
+	$(srd_bench) guard --rewrite crates/bench/budget.txt
+
+bench-tools: everything $(BUILT)/libfabric_columns.so $(BUILT)/libloopback.so
 
 # conda-forge's recent libfabric has no headers. The ABI is stable, so an older package's serve.
-$(BUILT)/libefa_direct.so: crates/bench/efa_direct.c | everything
+$(BUILT)/libfabric_columns.so: $(wildcard crates/bench/libfabric/*) | everything
 	library=$$(scripts/conda-env.sh fabric libfabric=2.6.0 rdma-core=65.0) && \
 	headers=$$(scripts/conda-env.sh fabric-headers libfabric=1.15.2) && \
-	$(CC) -O2 -g -Wall -Wextra -shared -fPIC -isystem "$$headers/include" $< -o $@ \
+	$(CC) -O2 -g -Wall -Wextra -shared -fPIC -isystem "$$headers/include" $(filter %.c,$^) -o $@ \
 	    "$$library/lib/libfabric.so.1" -Wl,-rpath,"$$library/lib" -Wl,-rpath-link,"$$library/lib"
 
 $(BUILT)/libloopback.so: scripts/loopback.c | everything

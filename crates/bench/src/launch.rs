@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    ffi::OsString,
     io::{BufRead, BufReader, Lines, Write},
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
@@ -11,15 +10,16 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use efa_fabric::{Config, Fabric, Profile};
-use srd_launch::{Srd, library, load_into, preload};
+use srd_launch::{Srd, library, load_into, preload, this_program};
 
 use crate::{
+    callgrind,
     case::{Case, Column, Work},
-    column::{COUNTED_FUNCTION, Reply, Sample},
+    reply::{Reply, Sample},
 };
 
-/// WQEs per second of simulated time in a `limited` row.
-const LIMITED_RATE: u64 = 2_000_000;
+/// The variable that names the plugin of the baseline column.
+pub const BASELINE: &str = "SRD_BENCH_BASELINE";
 
 fn mpirun(ranks: usize) -> Result<Command> {
     let prefix = env::var_os("SRD_BENCH_MPI").map(PathBuf::from);
@@ -37,70 +37,71 @@ fn mpirun(ranks: usize) -> Result<Command> {
     ] {
         command.args(["--mca", name, value]);
     }
-    command.arg(env::current_exe()?).env("LD_LIBRARY_PATH", prefix.join("lib"));
+    command.arg(this_program()?).env("LD_LIBRARY_PATH", prefix.join("lib"));
     Ok(command)
 }
 
-fn callgrind(profile: &Path) -> Result<Command> {
-    let mut output = OsString::from("--callgrind-out-file=");
-    output.push(profile);
-    let mut command = Command::new("valgrind");
-    command.args(["--quiet", "--tool=callgrind", "--dump-instr=yes"]).arg(output);
-    command.arg(format!("--toggle-collect={COUNTED_FUNCTION}")).arg(env::current_exe()?);
-    // Callgrind counts `rep movsb` once per byte, so keep the copies of glibc and UCX on vector loops.
-    let never = 1 << 30;
-    let tunables =
-        format!("glibc.cpu.x86_rep_movsb_threshold={never}:glibc.cpu.x86_rep_stosb_threshold={never}");
-    command.env("GLIBC_TUNABLES", tunables).env("UCX_BUILTIN_MEMCPY_MIN", "inf");
-    // UCX's default memory hooks fail under valgrind. UCP would lose its registration cache, and with
-    // it the protocols that the timed run uses.
-    command.env("UCX_MEM_MMAP_HOOK_MODE", "reloc");
+fn fabric(case: &Case) -> Result<Fabric> {
+    let gbps = if matches!(case.work, Work::Osu(_)) { case.assumptions.gbps } else { Profile::V3.gbps };
+    let mut config = Config::new(1, case.nics(), Profile { gbps, ..Profile::V3 }).manual();
+    config.reorder = case.reorder;
+    config.limits.queue_pairs = config.limits.queue_pairs.max(case.peers as u64);
+    Ok(Fabric::create(&config)?)
+}
+
+fn command(case: &Case, column: Column, fabric: &Fabric, profile: Option<&Path>) -> Result<Command> {
+    let mut command = match (case.work, profile) {
+        (Work::Mpi(exchange), _) => mpirun(exchange.ranks())?,
+        (_, Some(profile)) => callgrind::command(&this_program()?, profile),
+        (_, None) => Command::new(this_program()?),
+    };
+    command.args(["serve", &case.name, column.name()]).args(profile.map(|_| "--counting"));
+    command.env_remove("LD_PRELOAD").env_remove("UCX_PLUGIN_PATH");
+    if matches!(case.work, Work::Mpi(_)) {
+        preload(&mut command, &library("libloopback.so").context("`make bench` builds it")?)?;
+    } else {
+        command.env("LD_LIBRARY_PATH", ucx_client::BUILD_LIBRARY_PATH);
+    }
+    // The hosts of a row share a machine, and would otherwise use its memory.
+    command.env("UCX_TLS", "srd").env("FI_EFA_ENABLE_SHM_TRANSFER", "0").env("FI_PROVIDER", "efa");
+    command.env("UCX_LOG_FILE", "stderr").env("UCX_WARN_UNUSED_ENV_VARS", "n");
+    if column == Column::Baseline {
+        let path = env::var_os(BASELINE).map(PathBuf::from).filter(|path| path.ends_with(srd_launch::PLUGIN));
+        let path = path.with_context(|| format!("set {BASELINE} to another {}", srd_launch::PLUGIN))?;
+        preload(&mut command, &path.canonicalize().with_context(|| format!("no {}", path.display()))?)?;
+    }
+    if column.is_plugin() {
+        command.envs(case.wide.then_some(("UCX_SRD_INLINE_SIZE", "max")));
+        command.envs(case.verbs.then_some(("UCX_SRD_DIRECT", "n")));
+        command.envs(case.no_thread.then_some(("UCX_SRD_BACKGROUND", "n")));
+    }
+    load_into(&mut command, if column.is_plugin() { Srd::Plugin } else { Srd::Builtin }, Some((fabric, 0)))?;
     Ok(command)
 }
 
-/// A running column.
+/// A running column. It is not killed when dropped, since `mpirun` would leave its ranks behind.
 pub struct Process {
     pub column: Column,
-    /// What it found itself to be running.
-    pub identity: String,
     child: Child,
     output: Lines<BufReader<ChildStdout>>,
     fabric: Fabric,
 }
 
 impl Process {
-    /// Starts a column, under callgrind if there is a `profile` to write. Returns `None` if the
-    /// implementation lacks the operation.
-    pub fn start(case: &Case, column: Column, profile: Option<&Path>) -> Result<Option<Self>> {
-        let (nics, mut command) = match (case.work, profile) {
-            (Work::Mpi(exchange), _) => (exchange.ranks(), mpirun(exchange.ranks())?),
-            (_, Some(profile)) => (2, callgrind(profile)?),
-            (_, None) => (2, Command::new(env::current_exe()?)),
-        };
-        command.env_remove("LD_PRELOAD").env_remove("UCX_PLUGIN_PATH");
-        if matches!(case.work, Work::Mpi(_)) {
-            preload(&mut command, &library("libloopback.so").context("`make bench` builds it")?)?;
-        } else {
-            command.env("LD_LIBRARY_PATH", ucx_client::BUILD_LIBRARY_PATH);
-        }
-        command.args(["serve", &case.name, column.name()]).args(profile.map(|_| "--counting"));
-        command.env("UCX_TLS", "srd").env("UCX_LOG_FILE", "stderr").env("UCX_WARN_UNUSED_ENV_VARS", "n");
-        if column == Column::Plugin {
-            command.envs(case.wide.then_some(("UCX_SRD_INLINE_SIZE", "max")));
-            command.envs(case.verbs.then_some(("UCX_SRD_DIRECT", "n")));
-        }
-        let wqe_rate = case.limited.then_some(LIMITED_RATE);
-        let config = Config { reorder: case.reorder, wqe_rate, ..Config::new(1, nics, Profile::V3).manual() };
-        let fabric = Fabric::create(&config)?;
-        let srd = if column == Column::Plugin { Srd::Plugin } else { Srd::Builtin };
-        load_into(&mut command, srd, Some((&fabric, 0)))?;
+    /// Starts a column, under callgrind if there is a `profile` to write.
+    pub fn start(case: &Case, column: Column, profile: Option<&Path>) -> Result<Self> {
+        let fabric = fabric(case)?;
+        let mut command = command(case, column, &fabric, profile)?;
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         let output = BufReader::new(child.stdout.take().expect("it is piped")).lines();
-        let mut process = Self { column, identity: String::new(), child, output, fabric };
-        let Reply::Ready(identity) = process.reply()? else { return Ok(None) };
-        process.identity = identity;
-        Ok(Some(process))
+        Ok(Self { column, child, output, fabric })
+    }
+
+    /// Waits until it is ready, and gives what it found itself to be running. `None` if the
+    /// implementation lacks the operation.
+    pub fn identity(&mut self) -> Result<Option<String>> {
+        Ok(if let Reply::Ready(identity) = self.reply()? { Some(identity) } else { None })
     }
 
     /// The next reply. Other output, such as UCP's protocol tables, is passed on.
@@ -124,7 +125,12 @@ impl Process {
         }
     }
 
-    /// Waits for the last check of the data.
+    /// Lets it begin its last check of the data.
+    pub fn dismiss(&mut self) {
+        self.child.stdin = None;
+    }
+
+    /// Waits for that check.
     pub fn finish(&mut self) -> Result<()> {
         let (status, name) = (self.child.wait()?, self.column.name());
         ensure!(status.signal() != Some(libc::SIGALRM), "the {name} column stalled");

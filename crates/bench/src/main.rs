@@ -1,12 +1,15 @@
-//! Host cost per message of the plugin, beside UCX's built-in srd, libfabric's efa-direct and a bare
-//! ring loop, on the software device. docs/performance.md has the method.
+//! Measures the plugin beside UCX's built-in srd and libfabric, on the software device: end to end on
+//! a model of a NIC, and in host time. docs/performance.md has the method.
 
+mod callgrind;
 mod case;
 mod column;
 mod guard;
 mod launch;
 mod measure;
+mod model;
 mod profile;
+mod reply;
 mod report;
 mod suite;
 
@@ -18,7 +21,7 @@ use clap::Parser;
 use case::{Case, Column, GRAMMAR};
 use measure::Effort;
 
-/// Host cost per message on the software device
+/// Measures the plugin on the software device: end to end on a model of a NIC, and in host time
 #[derive(Parser)]
 #[command(after_help = GRAMMAR)]
 enum Action {
@@ -42,11 +45,17 @@ enum Action {
         #[arg(last = true)]
         options: Vec<String>,
     },
-    /// Fail if instruction counts exceed a budget
-    Guard { budget: PathBuf },
-    /// Measure everything, and rewrite the tables of a page and the plot beside it
+    /// Fail if the plugin's own instructions exceed a budget
+    Guard {
+        budget: PathBuf,
+        /// Write the present counts into the budget instead
+        #[arg(long)]
+        rewrite: bool,
+    },
+    /// Measure the published rows, and rewrite the tables of two pages and the plot beside the first
     Report {
         page: PathBuf,
+        readme: PathBuf,
         #[command(flatten)]
         effort: Effort,
     },
@@ -61,16 +70,16 @@ enum Action {
 
 fn perform(action: Action) -> Result<()> {
     match action {
-        Action::Run { rows, effort } => report::run(suite::select(&rows)?, &effort).map(drop),
+        Action::Run { rows, effort } => report::run(&suite::select(&rows)?, &effort),
         Action::List => {
             for suite in suite::all() {
-                suite.rows.iter().for_each(|row| println!("{:8} {}", suite.name, row.case.name));
+                suite.rows.iter().for_each(|row| println!("{:12} {}", suite.name, row.case.name));
             }
             Ok(())
         }
         Action::Profile { row, column, options } => profile::show(&row, column, &options),
-        Action::Guard { budget } => guard::guard(&budget),
-        Action::Report { page, effort } => report::publish(&page, &effort),
+        Action::Guard { budget, rewrite } => guard::guard(&budget, rewrite),
+        Action::Report { page, readme, effort } => report::publish(&page, &readme, &effort),
         Action::Serve { row, column, counting } => column::serve(&row, column, counting),
     }
 }

@@ -37,7 +37,7 @@ pub fn show(case: &Case, column: Column, options: &[String]) -> Result<()> {
     ensure!(case.is_countable(), "{} has no instruction count", case.name);
     ensure!(case.columns().contains(&column), "{} has no {} column", case.name, column.name());
     let path = env::current_exe()?.with_file_name(format!("callgrind.{}.{}", case.name, column.name()));
-    let sample = count(case, column, &path)?;
+    let sample = count(case, column, &path)?.sample;
     let mut annotate = Command::new("callgrind_annotate");
     annotate
         .args(["--auto=no", "--show-percs=no", "--threshold=99.9"])

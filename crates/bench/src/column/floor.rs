@@ -1,7 +1,7 @@
 //! The floor: ring writes and polls with no protocol. It rings every send and pays every fence,
 //! but has no header, order, credits or request state, and copies nothing that is not inline.
 
-use std::{arch::asm, mem::ManuallyDrop, ptr};
+use std::{arch::asm, ptr};
 
 use anyhow::Result;
 use efa_io::{cq, rq, sq};
@@ -35,7 +35,7 @@ barrier!(publish_receives, "", "dmb oshst");
 barrier!(acquire_completion, "", "dmb oshld");
 
 struct Side {
-    queues: ManuallyDrop<Queues>,
+    queues: Queues,
     consumed: u32,
 }
 
@@ -43,7 +43,7 @@ impl Side {
     /// Hands each new completion to `handle`, and returns their number.
     #[inline(always)]
     fn poll(&mut self, mut handle: impl FnMut(&Queues, cq::Entry)) -> usize {
-        let (ring, start) = (self.queues.cq, self.consumed);
+        let (ring, start) = (self.queues.rings.cq, self.consumed);
         let mut consumed = start;
         // SAFETY: the index is masked to the ring, and the doorbell is written only if it exists.
         unsafe {
@@ -87,9 +87,9 @@ impl Pool {
         let (address, length) = (self.buffer(req_id) as u64, self.size as u16);
         let descriptor =
             rq::Descriptor { address, req_id, length, lkey_ctrl: self.lkey | rq::FIRST | rq::LAST };
-        let slot = u32::from(self.posted) & (queues.rq.num_entries - 1);
+        let slot = u32::from(self.posted) & (queues.rings.rq.num_entries - 1);
         // SAFETY: the index is masked to the ring.
-        unsafe { queues.rq.buffer.cast::<rq::Descriptor>().add(slot as usize).write(descriptor) };
+        unsafe { queues.rings.rq.buffer.cast::<rq::Descriptor>().add(slot as usize).write(descriptor) };
         self.posted = self.posted.wrapping_add(1);
     }
 
@@ -97,7 +97,7 @@ impl Pool {
     fn ring(&self, queues: &Queues) {
         publish_receives();
         // SAFETY: the queue's doorbell.
-        unsafe { queues.rq.doorbell.write_volatile(self.posted.into()) };
+        unsafe { queues.rings.rq.doorbell.write_volatile(self.posted.into()) };
     }
 }
 
@@ -117,7 +117,7 @@ pub struct Link {
 
 impl Link {
     pub fn open(verb: Verb, case: &Case, payload: &Payload) -> Result<Self> {
-        let (near, far) = (Queues::open(0, case.wide)?, Queues::open(1, case.wide)?);
+        let (near, far) = (Queues::open("efa_0", case.wide)?, Queues::open("efa_1", case.wide)?);
         far.address(&near)?;
         let limit = match verb {
             Verb::Send | Verb::Put if case.wide => sq::WIDE_INLINE,
@@ -129,7 +129,7 @@ impl Link {
         let meta = sq::Meta {
             ctrl1: sq::CTRL1_META | operation | if inline { sq::CTRL1_INLINE } else { 0 },
             ctrl2: sq::CTRL2_FIXED,
-            dest_qp: far.number,
+            dest_qp: far.pair.number(),
             length: if inline { case.size as u16 } else { 1 },
             ah: near.address(&far)?,
             qkey: QKEY,
@@ -153,8 +153,8 @@ impl Link {
             lkey: near.register(local)?.0,
             rkey: far.register(remote)?.1,
             posted: 0,
-            sender: Side { queues: ManuallyDrop::new(near), consumed: 0 },
-            receiver: Side { queues: ManuallyDrop::new(far), consumed: 0 },
+            sender: Side { queues: near, consumed: 0 },
+            receiver: Side { queues: far, consumed: 0 },
             pool,
             inbox: payload.inbox,
         })
@@ -176,7 +176,7 @@ impl Link {
 
     fn post_all<const WORDS: usize, const INLINE: bool>(&mut self, burst: &[Piece]) {
         let (ring, &mut Self { verb, meta, lkey, rkey, mut posted, .. }) =
-            (self.sender.queues.sq, &mut *self);
+            (self.sender.queues.rings.sq, &mut *self);
         for piece in burst {
             let range = |key: u32, start: *mut u8| [piece.len as u64 | u64::from(key) << 32, start as u64];
             let (local, remote) =

@@ -1,22 +1,13 @@
-//! The one loop that drives every column.
-
-use std::time::Duration;
+//! The one loop that drives every column of a row of host time.
 
 use anyhow::Result;
 
 use super::{
-    Subject,
     meter::Meter,
     payload::{Payload, Piece},
+    subject::Subject,
 };
 use crate::case::Case;
-
-/// Messages in one sample of a stream.
-const STREAM_MESSAGES: usize = 100_000;
-/// How finely a waiting host follows the clock of a limited device.
-const WAIT: Duration = Duration::from_nanos(50);
-/// It polls again when the device has done something, or after this many of those.
-const WAITS: usize = 20;
 
 /// A sender and a receiver on two NICs. A failed operation panics.
 pub trait Link {
@@ -48,16 +39,16 @@ fn drain(link: &mut impl Link) -> bool {
 }
 
 /// Polls the receiver until it has its messages, and the sender until it has the completions of
-/// the `wqes` just done, so that no column pays for a needless empty poll. Returns as [`drain`].
+/// the `entries` just done, so that no column pays for a needless empty poll. Returns as [`drain`].
 #[inline(always)]
-fn collect(link: &mut impl Link, wqes: usize) -> bool {
+fn collect(link: &mut impl Link, entries: usize) -> bool {
     let mut reaped = 0;
     loop {
         let received = if link.receiving() { link.poll_receiver() } else { 0 };
-        let sent = if reaped < wqes || link.sending() > 0 { link.poll_sender() } else { 0 };
+        let sent = if reaped < entries || link.sending() > 0 { link.poll_sender() } else { 0 };
         reaped += sent;
         let ended = has_ended(link);
-        if ended && reaped >= wqes || received + sent == 0 {
+        if ended && reaped >= entries || received + sent == 0 {
             return ended;
         }
     }
@@ -75,10 +66,10 @@ pub fn run_bursts(
     let mut ended = 0;
     meter.window(|| link.post(burst));
     while ended < count {
-        let wqes = meter.step();
+        let entries = meter.step();
         meter.window(|| {
             // If the device had nothing to do, a handshake may be waiting on either side.
-            let done = if drains || wqes == 0 { drain(link) } else { collect(link, wqes) };
+            let done = if drains || entries == 0 { drain(link) } else { collect(link, entries) };
             if done {
                 ended += 1;
                 if ended < count {
@@ -88,34 +79,6 @@ pub fn run_bursts(
         });
     }
     meter.sample.messages += count * burst.len();
-}
-
-/// Keeps `outstanding` sends in flight. The cost is simulated time, which passes as the host works
-/// or waits, and in which the device works at its limited rate.
-fn run_stream(link: &mut impl Link, meter: &mut Meter, message: &'static [Piece], outstanding: usize) {
-    let (mut posted, mut clock) = (0, Duration::ZERO);
-    while posted < STREAM_MESSAGES || !has_ended(link) {
-        let mut events = 0;
-        let host = meter.window(|| {
-            events = link.poll_receiver() + link.poll_sender();
-            while posted < STREAM_MESSAGES && link.sending() < outstanding {
-                link.post(message);
-                posted += 1;
-            }
-        });
-        let worked = Duration::from_nanos(host.max(1.0) as u64);
-        let mut done = meter.advance(worked);
-        clock += worked;
-        for _ in 0..WAITS {
-            if events + done > 0 {
-                break;
-            }
-            done = meter.advance(WAIT);
-            clock += WAIT;
-        }
-    }
-    meter.sample.messages += STREAM_MESSAGES;
-    meter.sample.cost = clock.as_nanos() as f64;
 }
 
 /// Finishes, untimed, whatever is left: handshakes, acknowledgements and their completions.
@@ -146,11 +109,7 @@ pub struct Traffic<L> {
 
 impl<L: Link> Subject for Traffic<L> {
     fn run(&mut self, meter: &mut Meter) -> Result<()> {
-        if self.case.limited {
-            run_stream(&mut self.link, meter, &self.payload.timed[..1], self.case.burst);
-        } else {
-            run_bursts(&mut self.link, meter, self.payload.timed, self.case.bursts(), self.case.drain);
-        }
+        run_bursts(&mut self.link, meter, self.payload.timed, self.case.bursts(), self.case.drain);
         settle(&mut self.link, meter);
         Ok(())
     }

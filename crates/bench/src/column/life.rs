@@ -11,13 +11,14 @@ use ucx_client::{
 };
 
 use super::{
-    Subject,
     harness::{Link, check, run_bursts, settle},
-    meter::{Meter, Sample},
+    heap::heap,
+    meter::Meter,
     payload::{Inbox, Payload, Piece},
+    subject::Subject,
     uct::{AM_ID, Sides, devices},
 };
-use crate::case::Life;
+use crate::{case::Life, reply::Sample};
 
 const ENDPOINTS: usize = 10_000;
 const IDLE_CALLS: usize = 10_000;
@@ -81,13 +82,6 @@ impl Link for Newcomers {
     fn receiving(&self) -> bool {
         self.inbox.is_waiting()
     }
-}
-
-/// Bytes that `malloc` has handed out. `mallinfo2` would not link on glibc before 2.33.
-fn heap() -> usize {
-    // SAFETY: the call only reads the allocator's totals.
-    let totals = unsafe { libc::mallinfo() };
-    (totals.uordblks + totals.hblkhd) as usize
 }
 
 pub struct Probe {

@@ -1,19 +1,21 @@
 //! Times the host's work, and steps the device outside of that time.
 
 use std::{
-    ops::AddAssign,
     sync::atomic::{Ordering, fence},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::Result;
 use efa_fabric::Device;
 use rustix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize};
 
-/// The function inside which callgrind collects.
-pub const COUNTED_FUNCTION: &str = "srd_bench_counted";
+use super::clock::{self, HostClock};
+use crate::{
+    model::{Assumptions, NANOSECOND},
+    reply::Sample,
+};
 
+/// Its name is [`COUNTED_FUNCTION`](crate::reply::COUNTED_FUNCTION).
 #[unsafe(no_mangle)]
 #[inline(never)]
 fn srd_bench_counted(work: &mut dyn FnMut()) {
@@ -22,46 +24,15 @@ fn srd_bench_counted(work: &mut dyn FnMut()) {
     std::hint::black_box(());
 }
 
-/// Totals over some messages.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Sample {
-    pub messages: usize,
-    /// Nanoseconds less the timer's; or bytes, or instructions.
-    pub cost: f64,
-    pub wqes: usize,
-    /// Steps in which the device had work: one-way trips that had to follow each other.
-    pub trips: usize,
-    /// The timer's nanoseconds, and the number of windows that paid them.
-    pub timer: f64,
-    pub windows: usize,
-}
-
-impl Sample {
-    pub fn per_message(&self, total: f64) -> f64 {
-        total / self.messages as f64
-    }
-}
-
-impl AddAssign for Sample {
-    fn add_assign(&mut self, other: Self) {
-        self.messages += other.messages;
-        self.cost += other.cost;
-        self.wqes += other.wqes;
-        self.trips += other.trips;
-        self.timer += other.timer;
-        self.windows += other.windows;
-    }
-}
-
 /// A window this long may hold another thread's time slice.
 const SUSPECT: Duration = Duration::from_micros(100);
 
 /// A moment on the wall clock and on this thread's CPU clock, which takes a system call to read.
-struct Mark(Instant, Duration);
+struct Mark(Duration, Duration);
 
 impl Mark {
     fn now() -> Self {
-        Self(Instant::now(), clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative"))
+        Self(clock::real(), clock_gettime(ClockId::ThreadCPUTime).try_into().expect("it is not negative"))
     }
 
     /// Nanoseconds since then in which this thread did not run.
@@ -72,12 +43,25 @@ impl Mark {
     }
 }
 
+/// What the code under test sees of time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Timeline {
+    Real,
+    /// Its own measured time, and what the device would have taken.
+    Simulated,
+    /// The same, with a fixed time for each reading in place of the measured one.
+    Counted,
+}
+
 pub struct Meter {
     device: Device,
+    timeline: Timeline,
+    /// The clock of a row whose hosts take their turns in step.
+    clock: HostClock,
     /// Never much older than the start of the current window.
     mark: Mark,
-    /// Sends windows through [`COUNTED_FUNCTION`].
-    pub counting: bool,
+    /// Sends windows through the function in which callgrind collects.
+    pub collecting: bool,
     pub sample: Sample,
 }
 
@@ -97,31 +81,47 @@ fn serialize() {
 #[inline(always)]
 fn time(work: impl FnOnce()) -> f64 {
     serialize();
-    let start = Instant::now();
+    let start = clock::real();
     serialize();
     work();
     serialize();
-    start.elapsed().as_nanos() as f64
+    (clock::real() - start).as_nanos() as f64
 }
 
 impl Meter {
-    pub fn new() -> Result<Self> {
-        Ok(Self { device: Device::current()?, mark: Mark::now(), counting: false, sample: Sample::default() })
+    pub fn new(timeline: Timeline) -> Result<Self> {
+        if timeline == Timeline::Counted {
+            clock::tick_from_now();
+        }
+        let (device, clock, mark) = (Device::current()?, HostClock::new(), Mark::now());
+        Ok(Self { device, timeline, clock, mark, collecting: false, sample: Sample::default() })
     }
 
     /// Charges `work` to the host, less an empty window timed right after it and less any time
-    /// for which the thread was preempted. Returns that time.
+    /// for which the thread was preempted.
     #[inline(always)]
-    pub fn window(&mut self, mut work: impl FnMut()) -> f64 {
-        if self.counting {
-            srd_bench_counted(&mut work);
-            return 0.0;
+    pub fn window(&mut self, mut work: impl FnMut()) {
+        match self.timeline {
+            Timeline::Counted if self.collecting => srd_bench_counted(&mut work),
+            Timeline::Counted | Timeline::Real => work(),
+            Timeline::Simulated => {
+                let mut clock = self.clock;
+                clock.catch_up();
+                self.window_on(&mut clock, work);
+                self.clock = clock;
+            }
         }
-        if self.mark.0.elapsed() > SUSPECT {
+    }
+
+    /// The same for a host with a clock of its own, which advances by the nanoseconds returned.
+    #[inline(always)]
+    pub fn window_on(&mut self, host: &mut HostClock, work: impl FnOnce()) -> f64 {
+        if clock::real() - self.mark.0 > SUSPECT {
             self.mark = Mark::now();
         }
         // The device's step has evicted the clock's code and data; neither window should pay for that.
         time(|| ());
+        host.show(time(|| ()).min(100.0));
         let (mut gross, mut timer) = (time(work), time(|| ()));
         let limit = SUSPECT.as_nanos() as f64;
         if timer > limit {
@@ -130,19 +130,22 @@ impl Meter {
             gross = (gross - self.mark.time_away()).max(timer);
         }
         self.sample += Sample { cost: gross - timer, timer, windows: 1, ..Sample::default() };
+        host.pass((gross - timer) as u64);
+        host.catch_up();
         gross - timer
     }
 
-    /// Lets the device do all that has been rung, and returns the number of WQEs.
+    /// Lets the device do all that has been rung, and returns the number of entries. The clock
+    /// advances by what the model would take for them.
     pub fn step(&mut self) -> usize {
-        self.advance(Duration::from_millis(10))
-    }
-
-    /// Lets a device with a limited rate work for `time`.
-    pub fn advance(&mut self, time: Duration) -> usize {
-        let wqes = self.device.advance(time);
-        self.sample += Sample { wqes, trips: (wqes > 0).into(), ..Sample::default() };
-        wqes
+        let (entries, model) = (self.device.step(), Assumptions::default());
+        self.sample += Sample { entries, trips: (entries > 0).into(), ..Sample::default() };
+        if self.timeline != Timeline::Real {
+            self.clock.catch_up();
+            self.clock.pass((2 * model.trip() + entries as u64 * model.entry()) / NANOSECOND);
+            self.clock.show(0.0);
+        }
+        entries
     }
 
     /// The totals since the last call.

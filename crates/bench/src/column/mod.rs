@@ -3,64 +3,54 @@
 //! It writes a [`Reply`] when it is ready, and one for each line on its standard input. At the end
 //! of the input it checks the data once more and exits.
 
-mod fabric;
+mod background;
+mod clock;
+mod crowd;
+mod efa_direct;
 mod floor;
 mod harness;
+mod heap;
+mod libfabric;
 mod life;
 mod meter;
 mod mpi;
 mod payload;
+mod subject;
+mod threads;
 mod ucp;
 mod uct;
 mod verbs;
+mod world;
 
-use std::{
-    io,
-    time::{Duration, Instant},
-};
+use std::{io, mem::ManuallyDrop, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use serde::{Deserialize, Serialize};
 
-use crate::case::{Case, Column, Verb, Work};
-use harness::{Link, Traffic};
-use meter::Meter;
-pub use meter::{COUNTED_FUNCTION, Sample};
+use crate::{
+    case::{Case, Column, Verb, Work},
+    reply::{Reply, Sample},
+};
+use harness::Traffic;
+use libfabric::FabricPort;
+use meter::{Meter, Timeline};
 use payload::Payload;
+use subject::{Subject, watched};
+use world::World;
 
-/// Seconds after which a sample counts as stalled, and the process gets `SIGALRM`.
-const STALL_SECONDS: u32 = 120;
 /// A sample shorter than this is taken again if the kernel preempted it.
 const RETAKE_BELOW: Duration = Duration::from_millis(10);
 /// The built-in needs several laps of its large receive pool before it runs as it would alone.
 const WARM_RUNS: usize = 6;
 /// Longer runs are bound by memory in any case, and are not repeated that often.
-const WARM_LIMIT: Duration = Duration::from_millis(25);
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    /// What the process found itself to be running.
-    Ready(String),
-    /// The implementation has no such operation at this size.
-    Unsupported,
-    Sample(Sample),
-}
-
-/// Something to measure.
-trait Subject {
-    /// Does one sample's work.
-    fn run(&mut self, meter: &mut Meter) -> Result<()>;
-    /// Moves fresh data over the same path, and compares every byte.
-    fn check(&mut self, meter: &mut Meter) -> Result<()>;
-}
+const WARM_LIMIT: Duration = Duration::from_millis(12);
 
 /// A subject and its identity, unless it is unsupported.
 type Opened = Option<(Box<dyn Subject>, String)>;
 
 /// Proves that the only `srd` in this process is the column's, and describes it.
 fn identify_ucx(column: Column) -> Result<String> {
-    let expected = if column == Column::Plugin { "srd" } else { "ib" };
+    let expected = if column.is_plugin() { "srd" } else { "ib" };
     let devices = ucx_client::uct::devices("srd")?;
     ensure!(!devices.is_empty(), "UCX lists no srd device");
     for device in &devices {
@@ -69,7 +59,7 @@ fn identify_ucx(column: Column) -> Result<String> {
     }
     let (major, minor, patch) = ucx_client::version()?;
     let mut identity = format!("UCX {major}.{minor}.{patch}, transport srd of component {expected}");
-    if column == Column::Plugin {
+    if column.is_plugin() {
         let iface = ucx_client::vfs::interfaces()?.pop().context("no interface is open")?;
         // UCX creates an interface's files when its directory is first listed.
         ucx_client::vfs::list(&iface)?;
@@ -78,39 +68,54 @@ fn identify_ucx(column: Column) -> Result<String> {
     Ok(identity)
 }
 
-fn open(case: &Case, column: Column) -> Result<Opened> {
-    fn traffic(case: &Case, payload: Payload, link: impl Link + 'static, identity: String) -> Result<Opened> {
-        Ok(Some((Box::new(Traffic { case: case.clone(), payload, link }), identity)))
+fn open(case: &Case, column: Column, meter: &mut Meter) -> Result<Opened> {
+    fn traffic<L>(case: &Case, payload: Payload, link: L) -> Box<Traffic<L>> {
+        Box::new(Traffic { case: case.clone(), payload, link })
     }
-    let payload = Payload::new(case);
-    match (case.work, column) {
-        (Work::Uct(Verb::Send), Column::EfaDirect | Column::Floor) if case.size > verbs::MAX_SEND => Ok(None),
+    let payload = || Payload::new(case);
+    let subject: Box<dyn Subject> = match (case.work, column) {
+        (Work::Osu(_), Column::Libfabric) => {
+            let world = World::new(case, FabricPort::open, FabricPort::connect)?;
+            let identity = world.leader().identity.clone();
+            return Ok(Some((Box::new(world), identity)));
+        }
+        (Work::Uct(Verb::Send), Column::EfaDirect | Column::Floor) if case.size > verbs::MAX_SEND => {
+            return Ok(None);
+        }
         (Work::Uct(verb), Column::EfaDirect) => {
-            let (link, identity) = fabric::Link::open(verb, case, &payload)?;
-            traffic(case, payload, link, identity)
+            let payload = payload();
+            let (link, identity) = efa_direct::Link::open(verb, case, &payload)?;
+            return Ok(Some((traffic(case, payload, link), identity)));
         }
         (Work::Uct(verb), Column::Floor) => {
+            let (payload, identity) = (payload(), "ring writes and polls, on queues that libefa created");
             let link = floor::Link::open(verb, case, &payload)?;
-            traffic(case, payload, link, "ring writes and polls, on queues that libefa created".into())
-        }
-        (Work::Uct(verb), _) => match uct::Link::open(verb, case, &payload, &uct::Sides::open()?)? {
-            Some(link) => traffic(case, payload, link, identify_ucx(column)?),
-            None => Ok(None),
-        },
-        (Work::Ucp(protocol), _) => {
-            // UCP cannot send a list over the built-in, which therefore gets one call per piece.
-            let case = &Case { sgl: case.sgl && column == Column::Plugin, ..case.clone() };
-            let link = ucp::Link::open(protocol, case, &payload)?;
-            traffic(case, payload, link, identify_ucx(column)?)
+            return Ok(Some((traffic(case, payload, link), identity.into())));
         }
         (Work::Mpi(exchange), _) => {
-            let job = mpi::Job::join(exchange, case.size)?;
-            Ok(Some((Box::new(job), format!("Open MPI on {}", identify_ucx(column)?))))
+            let job = mpi::Job::join(exchange, case)?;
+            return Ok(Some((Box::new(job), format!("Open MPI on {}", identify_ucx(column)?))));
         }
-        (Work::Life(life), _) => {
-            Ok(Some((Box::new(life::Probe::open(life, payload)?), identify_ucx(column)?)))
+        (Work::Osu(_), _) => Box::new(World::on_ucp(case)?),
+        (Work::Uct(verb), _) => {
+            let payload = payload();
+            let Some(link) = uct::Link::open(verb, case, &payload, &uct::Sides::open()?)? else {
+                return Ok(None);
+            };
+            traffic(case, payload, link)
         }
-    }
+        (Work::Ucp(protocol), _) => {
+            // UCP cannot send a list over the built-in, which therefore gets one call per piece.
+            let (case, payload) = (&Case { sgl: case.sgl && column.is_plugin(), ..case.clone() }, payload());
+            let link = ucp::Link::open(protocol, case, &payload)?;
+            traffic(case, payload, link)
+        }
+        (Work::Crowd(direction), _) => Box::new(crowd::Crowd::open(direction, case, column, meter)?),
+        (Work::Life(life), _) => Box::new(life::Probe::open(life, payload())?),
+        (Work::ThreadShare(conduct), _) => Box::new(background::Share::open(conduct, case)?),
+        (Work::ThreadAnswer(answer), _) => Box::new(background::Passive::open(answer, case)?),
+    };
+    Ok(Some((subject, identify_ucx(column)?)))
 }
 
 /// Every column takes its turns on the same CPU.
@@ -131,34 +136,27 @@ fn preemptions() -> libc::c_long {
 }
 
 /// Runs the work until the caches have forgotten the other columns, and then measures it.
-fn sample(subject: &mut dyn Subject, meter: &mut Meter, counting: bool) -> Result<Sample> {
-    let start = Instant::now();
-    for _ in 0..if counting { 1 } else { WARM_RUNS } {
+fn sample(subject: &mut dyn Subject, meter: &mut Meter, timeline: Timeline) -> Result<Sample> {
+    let (warm_runs, tries) = match timeline {
+        Timeline::Real => (0, 1),
+        Timeline::Simulated => (WARM_RUNS, 4),
+        Timeline::Counted => (1, 1),
+    };
+    let start = clock::real();
+    for _ in (0..warm_runs).take_while(|&run| run == 0 || clock::real() - start < WARM_LIMIT) {
         subject.run(meter)?;
-        if start.elapsed() > WARM_LIMIT {
-            break;
-        }
     }
-    meter.counting = counting;
-    for _ in 0..4 {
-        let (start, before) = (Instant::now(), preemptions());
+    meter.collecting = true;
+    for _ in 0..tries {
+        let (start, before) = (clock::real(), preemptions());
         meter.take();
         subject.run(meter)?;
-        if counting || preemptions() == before || start.elapsed() > RETAKE_BELOW {
+        if preemptions() == before || clock::real() - start > RETAKE_BELOW {
             break;
         }
     }
-    meter.counting = false;
+    meter.collecting = false;
     Ok(meter.take())
-}
-
-fn watched<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: the call only sets a timer.
-    let alarm = |seconds| unsafe { libc::alarm(seconds) };
-    alarm(STALL_SECONDS);
-    let result = work();
-    alarm(0);
-    result
 }
 
 fn reply(reply: &Reply) -> Result<()> {
@@ -168,19 +166,30 @@ fn reply(reply: &Reply) -> Result<()> {
 
 /// The process's main function. With `counting` it is under callgrind.
 pub fn serve(case: &Case, column: Column, counting: bool) -> Result<()> {
-    if !counting {
-        pin()?;
+    let timeline = match (counting, case.is_in_real_time()) {
+        (true, _) => Timeline::Counted,
+        (_, true) => Timeline::Real,
+        _ => Timeline::Simulated,
+    };
+    if timeline != Timeline::Real {
+        threads::hold();
     }
-    let mut meter = Meter::new()?;
-    let Some((mut subject, identity)) = watched(|| open(case, column))? else {
+    let mut meter = Meter::new(timeline)?;
+    let Some((subject, identity)) = watched(|| open(case, column, &mut meter))? else {
         return reply(&Reply::Unsupported);
     };
+    let mut subject = ManuallyDrop::new(subject);
     watched(|| subject.check(&mut meter))?;
-    ensure!(meter.take().wqes > 0, "the data did not pass through the device");
+    ensure!(meter.take().entries > 0, "the data did not pass through the device");
+    let allowed = sched_getaffinity(None)?;
+    if timeline == Timeline::Simulated {
+        pin()?;
+    }
     reply(&Reply::Ready(identity))?;
     for line in io::stdin().lines() {
         line?;
-        reply(&Reply::Sample(watched(|| sample(&mut *subject, &mut meter, counting))?))?;
+        reply(&Reply::Sample(watched(|| sample(&mut **subject, &mut meter, timeline))?))?;
     }
-    watched(move || subject.check(&mut meter))
+    sched_setaffinity(None, &allowed)?;
+    watched(|| subject.check(&mut meter).and_then(|()| subject.finish()))
 }

@@ -19,10 +19,13 @@ use serde::{Deserialize, Serialize};
 use ucx_client::Buffer;
 
 use super::{
-    Subject,
-    meter::{Meter, Sample},
+    meter::{Meter, Timeline},
+    subject::{Subject, watched},
 };
-use crate::case::Exchange;
+use crate::{
+    case::{Case, Exchange},
+    reply::Sample,
+};
 
 type Handle = *mut c_void;
 type Transfer = unsafe extern "C" fn(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
@@ -105,7 +108,8 @@ struct Rank {
     size: usize,
     source: Buffer,
     sink: Buffer,
-    requests: [Handle; 2],
+    /// The receive and the send, or those of a window.
+    requests: Vec<Handle>,
     busy: bool,
     owes_pong: bool,
 }
@@ -117,15 +121,20 @@ impl Rank {
         bytes
     }
 
+    /// The ranks whose data this one gets.
+    fn senders(&self) -> impl Iterator<Item = usize> {
+        self.peers().filter(|&peer| self.exchange != Exchange::Window || peer == 0)
+    }
+
     fn peers(&self) -> impl Iterator<Item = usize> {
         (0..self.exchange.ranks()).filter(|&peer| peer != self.rank)
     }
 
-    /// Sends to or receives from the other rank of a ping-pong.
-    fn transfer(&mut self, send: bool) {
+    /// Sends to or receives from the other rank of two.
+    fn transfer(&mut self, send: bool, request: usize) {
         let (function, buffer) =
             if send { (self.mpi.isend, &self.source) } else { (self.mpi.irecv, &self.sink) };
-        let (peer, request) = (1 - self.rank, &mut self.requests[usize::from(send)]);
+        let (peer, request) = (1 - self.rank, &mut self.requests[request]);
         // SAFETY: the buffer has a block for each rank, and outlives the request.
         unsafe {
             let block = buffer.as_ptr().add(peer * self.size);
@@ -142,31 +151,34 @@ impl Rank {
             unsafe { ialltoall(source, count, *byte, sink, count, *byte, *world, request) };
             return;
         }
-        self.transfer(false);
-        if self.rank == 0 { self.transfer(true) } else { self.owes_pong = true }
+        if self.exchange == Exchange::Window {
+            return (0..self.requests.len()).for_each(|request| self.transfer(self.rank == 0, request));
+        }
+        self.transfer(false, 0);
+        if self.rank == 0 { self.transfer(true, 1) } else { self.owes_pong = true }
     }
 
     fn test(&mut self) {
-        let mut done = 0;
-        // SAFETY: two requests, live or null, and no statuses.
-        unsafe { (self.mpi.testall)(2, self.requests.as_mut_ptr(), &mut done, ptr::null_mut()) };
+        let (count, mut done) = (self.requests.len() as c_int, 0);
+        // SAFETY: that many requests, live or null, and no statuses.
+        unsafe { (self.mpi.testall)(count, self.requests.as_mut_ptr(), &mut done, ptr::null_mut()) };
         self.busy = done == 0 || self.owes_pong;
         if done != 0 && std::mem::take(&mut self.owes_pong) {
-            self.transfer(true);
+            self.transfer(true, 1);
         }
     }
 
     fn obey(&mut self, order: Order, meter: &mut Meter) -> Result<Answer> {
         match order {
-            Order::Start => _ = meter.window(|| self.start()),
-            Order::Test if self.busy => _ = meter.window(|| self.test()),
+            Order::Start => meter.window(|| self.start()),
+            Order::Test if self.busy => meter.window(|| self.test()),
             Order::Test => {}
             Order::Renew(seed) => {
                 self.peers()
                     .for_each(|to| self.source.write(to * self.size, &self.block(seed, self.rank, to)));
             }
             Order::Verify(seed) => {
-                for from in self.peers() {
+                for from in self.senders() {
                     let found = self.sink.read(from * self.size..(from + 1) * self.size);
                     ensure!(found == self.block(seed, from, self.rank), "wrong data from rank {from}");
                 }
@@ -195,18 +207,18 @@ pub struct Job {
 }
 
 impl Job {
-    /// Returns on rank 0 only. The other ranks take orders until it is dropped, then exit.
-    pub fn join(exchange: Exchange, size: usize) -> Result<Self> {
+    /// Returns on rank 0 only. The other ranks take orders until it has finished, then exit.
+    pub fn join(exchange: Exchange, &Case { size, burst, .. }: &Case) -> Result<Self> {
         let rank: usize = env::var("OMPI_COMM_WORLD_RANK").context("not started by mpirun")?.parse()?;
         // SAFETY: the process has no other thread yet.
         unsafe { env::set_var("UCX_NET_DEVICES", format!("efa_{rank}:1")) };
         let path = |rank| anyhow::Ok(Fabric::current()?.path().join(format!("rank{rank}")));
         let listener = UnixListener::bind(path(rank)?)?;
-        let (mpi, mut meter) = (Mpi::init()?, Meter::new()?);
+        let (mpi, mut meter) = (Mpi::init()?, Meter::new(Timeline::Simulated)?);
         // SAFETY: MPI is initialised. After the barrier every rank listens.
         with_device_running(|| unsafe { (mpi.barrier)(mpi.world) })?;
         let (source, sink) = (Buffer::new(size * exchange.ranks()), Buffer::new(size * exchange.ranks()));
-        let requests = [mpi.no_request; 2];
+        let requests = vec![mpi.no_request; if exchange == Exchange::Window { burst } else { 2 }];
         let mut own =
             Rank { mpi, exchange, rank, size, source, sink, requests, busy: false, owes_pong: false };
         if rank == 0 {
@@ -217,7 +229,7 @@ impl Job {
         let (stream, _) = listener.accept()?;
         for line in BufReader::new(&stream).lines() {
             let order = serde_json::from_str(&line?)?;
-            write_line(&stream, &super::watched(|| own.obey(order, &mut meter))?)?;
+            write_line(&stream, &watched(|| own.obey(order, &mut meter))?)?;
         }
         own.finalize()?;
         process::exit(0)
@@ -241,7 +253,10 @@ impl Job {
     fn exchange(&mut self, total: &mut Sample) -> Result<()> {
         self.lap(Order::Start, total)?;
         while self.lap(Order::Test, total)? {}
-        total.messages += self.others.len() * (self.others.len() + 1);
+        total.messages += match self.own.exchange {
+            Exchange::Window => self.own.requests.len(),
+            Exchange::PingPong | Exchange::AllToAll => self.others.len() * (self.others.len() + 1),
+        };
         Ok(())
     }
 }
@@ -258,13 +273,9 @@ impl Subject for Job {
         self.exchange(&mut meter.sample)?;
         self.lap(Order::Verify(self.seed), &mut meter.sample).map(drop)
     }
-}
 
-impl Drop for Job {
-    fn drop(&mut self) {
+    fn finish(&mut self) -> Result<()> {
         self.others.clear();
-        if let Err(error) = self.own.finalize() {
-            eprintln!("{error:#}");
-        }
+        self.own.finalize()
     }
 }

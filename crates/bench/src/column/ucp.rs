@@ -1,15 +1,15 @@
-//! Both UCX columns at the UCP layer. Requests end in callbacks, as in `ucx_perftest` and Open MPI.
+//! Both UCX columns at the UCP layer.
 
 use std::{
-    cell::Cell,
     ffi::c_void,
     mem::{ManuallyDrop, forget},
     ptr,
 };
 
 use anyhow::{Result, ensure};
+use srd_patterns::Requests;
 use ucx_client::{
-    Status, load, sys,
+    Status, sys,
     ucp::{Context, ErrorMode, Worker},
 };
 
@@ -22,58 +22,23 @@ use crate::case::{Case, Protocol};
 const AM_ID: u32 = 1;
 const TAG: u64 = 7;
 
-/// One side's requests. It is never freed.
+/// One side's worker. It is never freed.
 struct Side {
-    api: &'static sys::Api,
     worker: sys::ucp_worker_h,
-    /// Briefly negative if a callback runs inside the call that made its request.
-    in_flight: Cell<isize>,
+    requests: &'static Requests,
     inbox: &'static Inbox,
 }
 
 impl Side {
     fn leak(worker: &Worker, inbox: &'static Inbox) -> Result<&'static Self> {
-        Ok(Box::leak(Box::new(Self { api: load()?, worker: worker.raw(), in_flight: Cell::new(0), inbox })))
-    }
-
-    fn params(&self, cb: sys::ucp_request_param_t__bindgen_ty_1) -> sys::ucp_request_param_t {
-        sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_CALLBACK | sys::UCP_OP_ATTR_FIELD_USER_DATA,
-            cb,
-            user_data: ptr::from_ref(self).cast_mut().cast(),
-            ..Default::default()
-        }
-    }
-
-    /// Takes the result of a call.
-    #[inline]
-    fn started(&self, request: *mut c_void) {
-        if !request.is_null() {
-            assert!(request as isize > 0, "a UCP call failed: {}", Status(request as isize as i8));
-            self.in_flight.set(self.in_flight.get() + 1);
-        }
+        Ok(Box::leak(Box::new(Self { worker: worker.raw(), requests: Requests::leak()?, inbox })))
     }
 
     #[inline]
     fn progress(&self) -> usize {
         // SAFETY: the worker lasts as long as the process.
-        unsafe { self.api.ucp_worker_progress(self.worker) as usize }
+        unsafe { self.requests.api.ucp_worker_progress(self.worker) as usize }
     }
-}
-
-unsafe extern "C" fn ended(request: *mut c_void, status: Status, side: *mut c_void) {
-    assert!(status == Status::OK, "a UCP request failed: {status}");
-    // SAFETY: the argument is the side that made the request, which nothing else frees.
-    unsafe {
-        let side = &*side.cast::<Side>();
-        side.in_flight.set(side.in_flight.get() - 1);
-        side.api.ucp_request_free(request);
-    }
-}
-
-unsafe extern "C" fn received<Info>(request: *mut c_void, status: Status, _info: Info, side: *mut c_void) {
-    // SAFETY: the same request and argument.
-    unsafe { ended(request, status, side) };
 }
 
 unsafe extern "C" fn handle_am(
@@ -90,9 +55,9 @@ unsafe extern "C" fn handle_am(
         if (*attributes).recv_attr & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) == 0 {
             side.inbox.deliver(data.cast(), len);
         } else {
-            let params = side.params(sys::ucp_request_param_t__bindgen_ty_1 { recv_am: Some(received) });
-            let to = side.inbox.next(len).to.cast();
-            side.started(side.api.ucp_am_recv_data_nbx(side.worker, data, to, len, &params));
+            let (requests, to) = (side.requests, side.inbox.next(len).to.cast());
+            let params = requests.for_data_receive();
+            requests.started(requests.api.ucp_am_recv_data_nbx(side.worker, data, to, len, &params));
         }
     }
     Status::OK
@@ -119,6 +84,7 @@ fn open_worker(case: &Case, protocol: Protocol, device: &str) -> Result<Worker> 
         Protocol::Am => sys::UCP_FEATURE_AM,
         Protocol::Stream => sys::UCP_FEATURE_STREAM,
         Protocol::Put | Protocol::Get => sys::UCP_FEATURE_RMA,
+        Protocol::Atomic => sys::UCP_FEATURE_AMO64,
     };
     let mut settings = vec![("TLS", "srd"), ("NET_DEVICES", device)];
     // As NIXL does. It also keeps the built-in on RDMA under peer error handling.
@@ -130,13 +96,13 @@ impl Link {
     /// Connects two workers, which then last as long as the process.
     pub fn open(protocol: Protocol, case: &Case, payload: &Payload) -> Result<Self> {
         let (near, far) = (open_worker(case, protocol, "efa_0:1")?, open_worker(case, protocol, "efa_1:1")?);
-        let mode = if case.peer { ErrorMode::Peer } else { ErrorMode::None };
+        let mode = if case.peer_errors { ErrorMode::Peer } else { ErrorMode::None };
         let (ep, reverse) = (near.connect(&far.address()?, mode)?, far.connect(&near.address()?, mode)?);
         let lanes = ep.lanes()?;
         ensure!(lanes.iter().all(|(transport, _)| transport == "srd"), "UCP chose the lanes {lanes:?}");
 
         let (sender, receiver) = (Side::leak(&near, payload.inbox)?, Side::leak(&far, payload.inbox)?);
-        let send = sender.params(sys::ucp_request_param_t__bindgen_ty_1 { send: Some(ended) });
+        let send = sender.requests.for_send();
         let mut link = Self {
             protocol,
             sender,
@@ -145,23 +111,30 @@ impl Link {
             reverse: reverse.raw(),
             rkey: ptr::null_mut(),
             send,
-            receive: receiver.params(sys::ucp_request_param_t__bindgen_ty_1 { recv: Some(received) }),
+            receive: receiver.requests.for_tag_receive(),
             flush: send,
             put_list: None,
         };
         match protocol {
+            Protocol::Tag if case.hint => link.send.op_attr_mask |= sys::UCP_OP_ATTR_FLAG_MULTI_SEND,
             Protocol::Tag => {}
             Protocol::Am => link.handle_active_messages()?,
             Protocol::Stream => {
-                link.receive.cb.recv_stream = Some(received);
+                link.receive = receiver.requests.for_data_receive();
                 link.receive.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
                 link.receive.flags = sys::UCP_STREAM_RECV_FLAG_WAITALL;
             }
-            Protocol::Put | Protocol::Get => {
+            Protocol::Put | Protocol::Get | Protocol::Atomic => {
                 let (local, remote) = payload.local_and_remote();
                 let (local, remote) = (near.context().map(local)?, far.context().map(remote)?);
                 let rkey = ep.unpack(&remote.pack()?)?;
                 link.rkey = rkey.raw();
+                if protocol == Protocol::Atomic {
+                    link.send.op_attr_mask |=
+                        sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+                    link.send.datatype = 8 << sys::UCP_DATATYPE_SHIFT | u64::from(sys::UCP_DATATYPE_CONTIG);
+                    link.send.reply_buffer = Box::into_raw(Box::new(0u64)).cast();
+                }
                 if case.scatter {
                     link.send.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
                     link.send.memh = local.raw();
@@ -188,7 +161,8 @@ impl Link {
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
             | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
-        let (Side { api, worker, .. }, arg) = (self.receiver, self.receive.user_data);
+        let (Side { requests, worker, .. }, arg) =
+            (self.receiver, ptr::from_ref(self.receiver).cast_mut().cast());
         let handler = sys::ucp_am_handler_param {
             field_mask: fields.into(),
             id: AM_ID,
@@ -197,7 +171,8 @@ impl Link {
             arg,
         };
         // SAFETY: a live worker, and the side is never freed.
-        Ok(unsafe { api.ucp_worker_set_am_recv_handler(*worker, &handler) }.check("set_am_recv_handler")?)
+        Ok(unsafe { requests.api.ucp_worker_set_am_recv_handler(*worker, &handler) }
+            .check("set_am_recv_handler")?)
     }
 }
 
@@ -206,12 +181,12 @@ impl harness::Link for Link {
     #[inline]
     fn post(&mut self, burst: &'static [Piece]) {
         let Self { sender, receiver, ep, reverse, rkey, ref send, ref receive, .. } = *self;
-        let api = sender.api;
+        let api = sender.requests.api;
         macro_rules! each {
             ($side:ident, |$piece:ident| $call:expr) => {
                 for $piece in burst {
                     // SAFETY: the handles and the piece last as long as the process.
-                    $side.started(unsafe { $call });
+                    $side.requests.started(unsafe { $call });
                 }
             };
         }
@@ -238,6 +213,10 @@ impl harness::Link for Link {
             Protocol::Get => {
                 each!(sender, |p| api.ucp_get_nbx(ep, p.to.cast(), p.len, p.from as u64, rkey, send))
             }
+            Protocol::Atomic => {
+                let swap = sys::UCP_ATOMIC_OP_SWAP;
+                each!(sender, |p| api.ucp_atomic_op_nbx(ep, swap, p.from.cast(), 1, p.to as u64, rkey, send));
+            }
             Protocol::Put => {
                 match &mut self.put_list {
                     Some(put) => put(),
@@ -246,7 +225,7 @@ impl harness::Link for Link {
                     }
                 }
                 // SAFETY: the endpoint lasts as long as the process.
-                sender.started(unsafe { api.ucp_ep_flush_nbx(ep, &self.flush) });
+                sender.requests.started(unsafe { api.ucp_ep_flush_nbx(ep, &self.flush) });
             }
         }
     }
@@ -263,11 +242,15 @@ impl harness::Link for Link {
 
     #[inline]
     fn sending(&self) -> usize {
-        self.sender.in_flight.get() as usize
+        self.sender.requests.in_flight()
     }
 
     #[inline]
     fn receiving(&self) -> bool {
-        self.receiver.in_flight.get() > 0 || self.receiver.inbox.is_waiting()
+        self.receiver.requests.in_flight() > 0 || self.receiver.inbox.is_waiting()
+    }
+
+    fn has_failed(&self) -> bool {
+        [self.sender, self.receiver].iter().any(|side| side.requests.health().is_err())
     }
 }

@@ -1,13 +1,12 @@
-//! The efa-direct column: the Rust side of `efa_direct.c`.
+//! The efa-direct column: the Rust side of `libfabric/direct.c`.
 
 use std::ffi::{CStr, c_char};
 
-use anyhow::{Context, Result, ensure};
-use libloading::Library;
-use ucx_client::Buffer;
+use anyhow::{Result, ensure};
 
 use super::{
     harness,
+    libfabric::{library, range},
     payload::{Inbox, Payload, Piece},
     verbs::receive_size,
 };
@@ -27,16 +26,11 @@ pub struct Link {
 impl Link {
     /// Returns the link, and the provider and fabric that libfabric chose.
     pub fn open(verb: Verb, case: &Case, payload: &Payload) -> Result<(Self, String)> {
-        let range =
-            |buffer: &Buffer| libc::iovec { iov_base: buffer.as_ptr().cast(), iov_len: buffer.size() };
+        let library = library()?;
         let (local, remote) = payload.local_and_remote();
-        // SAFETY: the types are those of efa_direct.c, which is never unloaded, and the buffers are
+        // SAFETY: the types are those of direct.c, which is never unloaded, and the buffers are
         // never freed.
         unsafe {
-            let library = Library::new(
-                srd_launch::library("libefa_direct.so").context("`make bench` builds this column")?,
-            )?;
-            let library: &Library = Box::leak(Box::new(library));
             let open = library.get::<Open>(b"efa_direct_open")?;
             let identity =
                 CStr::from_ptr(open(&range(local), &range(remote), receive_size(verb, case))).to_str()?;
