@@ -45,6 +45,8 @@ fn totals_are_exact_in_each_format() {
     let [sender, _] = interfaces(&here, &application);
     let facts = ["pid", "command", "device", "data_path"].map(|name| &sender[name]);
     assert_eq!(json!(facts), json!([pid, "app", "efa_0", "direct"]));
+    let totals = ["messages", "puts", "put_bytes", "gets", "get_bytes"].map(|name| &sender["total"][name]);
+    assert_eq!(json!(totals), json!([0, 10, 40960, 10, 10000]));
 
     let growth = |order| {
         let before = interfaces(&here, &application);
@@ -56,7 +58,9 @@ fn totals_are_exact_in_each_format() {
     };
     let lone = growth(Order::Send(100));
     assert_eq!([lone(0, "messages"), lone(0, "entries")], [100, 100]);
-    application.order(Order::Burst(5000));
+    assert_eq!([lone(0, "bytes"), lone(1, "received_packets")], [1600, 100]);
+    let burst = growth(Order::Burst(5000));
+    assert_eq!(burst(0, "messages"), 5000);
 
     let table = expect(&mut here.command(&format!("stat -i 0.01 {pid}")), 0);
     let retries = interfaces(&here, &application)[0]["total"]["retries"].to_string();
@@ -73,6 +77,10 @@ fn totals_are_exact_in_each_format() {
     let labels = format!(
         "{{pid=\"{pid}\",command=\"a\\\"b\\\\c\\nd\x1b\",device=\"efa_0\",qp=\"{}\",data_path=\"direct\"}}",
         sender["qp"]
+    );
+    assert_has(
+        &metrics,
+        &format!("# TYPE ucx_srd_messages_total counter\nucx_srd_messages_total{labels} 5100\n"),
     );
     assert_has(&metrics, &format!("# TYPE ucx_srd_peers_out gauge\nucx_srd_peers_out{labels} 1\n"));
     assert!(metrics.ends_with("\nucx_srd_unreadable_processes 0\n"), "{metrics}");
@@ -92,7 +100,7 @@ fn retries_a_backlog_and_errors_show() {
     assert_eq!(after(Order::Send(1)), json!([0, 0, 0]));
     application.order(Order::Refuse(3));
     assert_eq!(after(Order::Send(1)), json!([3, 0, 0]));
-    application.order(Order::Stall(7));
+    assert_eq!(after(Order::Stall(7)), json!([3, 7, 0]));
     assert_eq!(after(Order::Resume)[1], 0);
     assert_eq!(after(Order::Fail)[2], 1);
 }
