@@ -13,6 +13,7 @@ use super::error::{Fallback, Problem};
 use super::owned::Owned;
 use super::plan::Plan;
 use super::sys::*;
+use super::timer::Ticker;
 
 /// What the verbs data path reads from a completion.
 const FIELDS: u32 =
@@ -22,9 +23,15 @@ const FIELDS: u32 =
 pub(super) struct CompletionQueue {
     // These three are dropped in this order.
     raw: Owned<ibv_cq>,
-    channel: Option<Channel>,
+    events: Events,
     device: Arc<Device>,
     reports_senders: bool,
+}
+
+/// What tells a sleeper of completions.
+enum Events {
+    Channel(Channel),
+    Ticker(Ticker),
 }
 
 /// A completion channel that does not block.
@@ -49,32 +56,36 @@ impl Channel {
 }
 
 impl CompletionQueue {
-    /// Creates one that cannot overflow under `plan`. Whatever keeps it from having `events` goes to `fallbacks`.
+    /// Creates one that cannot overflow under `plan`. Whatever keeps it from having a `channel` goes to `fallbacks`.
     pub fn new(
         device: &Arc<Device>,
         plan: &Plan,
-        events: bool,
+        channel: bool,
         fallbacks: &mut Vec<Fallback>,
     ) -> Result<Self, Problem> {
-        if events {
-            match Channel::new(device).and_then(|channel| Self::with_channel(device, plan, Some(channel))) {
+        if channel {
+            match Channel::new(device).and_then(|channel| Self::with(device, plan, Events::Channel(channel)))
+            {
                 // rdma-core 59 keeps the doorbell, which such a queue needs, from the direct data path.
                 Ok(queue) if plan.direct && queue.ring().is_some_and(|ring| ring.doorbell.is_null()) => {}
                 Ok(queue) => return Ok(queue),
-                // A device without interrupts is nothing out of the ordinary.
-                Err(problem) if problem.errno() == Some(libc::EOPNOTSUPP) => {}
                 Err(problem) => fallbacks.push(Fallback::NoChannel(problem)),
             }
         }
-        Self::with_channel(device, plan, None)
+        let ticker = Ticker::new().map_err(|error| Problem::Call("timerfd_create", error))?;
+        Self::with(device, plan, Events::Ticker(ticker))
     }
 
-    fn with_channel(device: &Arc<Device>, plan: &Plan, channel: Option<Channel>) -> Result<Self, Problem> {
+    fn with(device: &Arc<Device>, plan: &Plan, events: Events) -> Result<Self, Problem> {
         let (library, context) = (device.library(), device.context());
+        let (channel, comp_vector) = match &events {
+            Events::Channel(channel) => (channel.0.as_ptr(), device.next_vector()),
+            Events::Ticker(_) => (ptr::null_mut(), 0),
+        };
         let mut attr = ibv_cq_init_attr_ex {
             cqe: plan.completions().min(device.info.max_completions),
-            channel: channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.as_ptr()),
-            comp_vector: channel.as_ref().map_or(0, |_| device.next_vector()),
+            channel,
+            comp_vector,
             wc_flags: FIELDS.into(),
             ..Default::default()
         };
@@ -94,7 +105,7 @@ impl CompletionQueue {
         };
         let raw =
             raw.map_err(|error| Problem::of_queue("ibv_create_cq", error, device.info.max_queue_pairs))?;
-        Ok(Self { raw, channel, device: device.clone(), reports_senders: with_senders.is_some() })
+        Ok(Self { raw, events, device: device.clone(), reports_senders: with_senders.is_some() })
     }
 
     pub fn as_ptr(&self) -> *mut ibv_cq {
@@ -113,14 +124,23 @@ impl CompletionQueue {
         (unsafe { query(self.as_ptr(), &mut attr, size_of_val(&attr) as u32) } == 0).then_some(attr)
     }
 
-    /// The descriptor that becomes readable when the queue, once armed, gets a completion.
-    pub fn channel(&self) -> Option<BorrowedFd<'_>> {
-        self.channel.as_ref().map(Channel::fd)
+    /// The descriptor that is readable, or soon will be, when the queue has had a completion since it was armed.
+    pub fn channel(&self) -> BorrowedFd<'_> {
+        match &self.events {
+            Events::Channel(channel) => channel.fd(),
+            Events::Ticker(ticker) => ticker.fd(),
+        }
+    }
+
+    /// What stands in for the channel, if the device gave none.
+    pub fn ticker(&self) -> Option<&Ticker> {
+        if let Events::Ticker(ticker) = &self.events { Some(ticker) } else { None }
     }
 
     /// Reads and acknowledges the events in the channel, if there is one. Returns how many.
     pub fn take_events(&self) -> Option<u32> {
-        let (library, channel) = (self.device.library(), self.channel.as_ref()?.0.as_ptr());
+        let Events::Channel(channel) = &self.events else { return None };
+        let (library, channel) = (self.device.library(), channel.0.as_ptr());
         let (mut queue, mut context, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: the channel is live and does not block, and only this queue raises events on it.
         unsafe {

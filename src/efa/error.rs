@@ -75,11 +75,11 @@ pub enum Problem {
     /// The device lacks something that every known EFA has.
     #[error("the device {0}, which the plugin needs; report the output of `ucx-srd doctor`")]
     Lacks(&'static str),
+    /// A queue pair is in the error state for good.
+    #[error("the queue pair has stopped and cannot be brought back, so restart the worker: {0}")]
+    Stopped(Box<Problem>),
     /// A queue pair in the error state did not end its requests, which bringing it back needs.
-    #[error(
-        "the queue pair has stopped, and the device does not give back {0} of its requests; see the kernel log, and \
-         restart the worker"
-    )]
+    #[error("the device does not give back {0} of its requests; see the kernel log")]
     Unflushed(u32),
 }
 
@@ -87,7 +87,7 @@ pub enum Problem {
 #[derive(Debug, thiserror::Error)]
 pub enum Fallback {
     /// It has no completion channel.
-    #[error("a worker cannot sleep on the interface, which has no completion channel: {0}")]
+    #[error("there is no completion channel, so a timer wakes a sleeping worker, up to 10 ms late: {0}")]
     NoChannel(Problem),
     /// It has the default service level.
     #[error(

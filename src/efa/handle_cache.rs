@@ -215,3 +215,6 @@ impl<H> Tables<H> {
         Some(number)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -26,6 +26,7 @@ mod port;
 mod queue_pair;
 mod recovery;
 mod region;
+mod timer;
 mod verbs;
 mod wakeup;
 

@@ -48,7 +48,7 @@ pub struct QueueOptions {
     /// Drive the rings directly where that is possible.
     pub direct: bool,
     /// Have a completion channel if the device gives one.
-    pub events: bool,
+    pub channel: bool,
     /// The service level, if the device takes it.
     pub service_level: ServiceLevel,
     /// Give small RDMA writes the packet-rate hint, if the data path can.

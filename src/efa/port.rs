@@ -7,7 +7,7 @@ use std::time::Duration;
 use efa_io::cq;
 
 use super::arena::{Arena, Buffer, Shape};
-use super::data_path::DataPath;
+use super::data_path::{DataPath, Tally};
 use super::device::Device;
 use super::error::{Error, Problem};
 use super::handle::AddressHandle;
@@ -60,20 +60,23 @@ impl<Q: DataPath> Port<Q> {
         Ok(Self { queue, arena: Arena::default(), layout, warnings: RateLimit::default() })
     }
 
-    /// The descriptor that a completion makes readable after [`Self::arm`], if the queue pair has one.
-    pub fn channel(&self) -> Option<BorrowedFd<'_>> {
+    /// The descriptor that a completion makes readable after [`Self::arm`]. Where the device gives no
+    /// completion channel it is a timer, which fires within 10 ms whether there has been one or not.
+    pub fn channel(&self) -> BorrowedFd<'_> {
         self.queue.pair().completions().channel()
     }
 
-    /// What a worker sleeps on, if there is a channel.
-    pub fn wakeup(&self) -> Result<Option<Wakeup>, Error> {
-        let wakeup = self.channel().map(Wakeup::new).transpose();
-        wakeup.map_err(|error| self.device().error(Problem::Call("epoll or timerfd", error)))
+    /// What a worker sleeps on.
+    pub fn wakeup(&self) -> Result<Wakeup, Error> {
+        Wakeup::new(self.channel())
+            .map_err(|error| self.device().error(Problem::Call("epoll or timerfd", error)))
     }
 
     /// Empties the channel, and asks for an event on the next completion. Poll once more after this.
     pub fn arm(&mut self) {
-        self.queue.arm();
+        let Some(ticker) = self.queue.pair().completions().ticker() else { return self.queue.arm() };
+        let Tally { sends, completions, .. } = self.queue.tally();
+        ticker.arm(sends.wrapping_add(completions));
     }
 
     /// Brings the queue pair back if the device has stopped it. Returns false, having done nothing, if
@@ -85,7 +88,8 @@ impl<Q: DataPath> Port<Q> {
     ///
     /// After an error the queue pair is of no more use, and the remaining requests never complete.
     pub fn recover(&mut self, ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, Error> {
-        recovery::recover(&mut self.queue, ended).map_err(|problem| self.device().error(problem))
+        recovery::recover(&mut self.queue, ended)
+            .map_err(|problem| self.device().error(Problem::Stopped(problem.into())))
     }
 
     fn device(&self) -> &Arc<Device> {

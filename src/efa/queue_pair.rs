@@ -40,7 +40,7 @@ impl QueuePair {
     fn create(device: &Arc<Device>, options: &QueueOptions) -> Result<Self, Problem> {
         let (mut plan, mut fallbacks) = (Plan::new(device, options)?, Vec::new());
         fallbacks.extend((plan.hint_writes != options.hint_writes).then_some(Fallback::NoHint));
-        let completions = CompletionQueue::new(device, &plan, options.events, &mut fallbacks)?;
+        let completions = CompletionQueue::new(device, &plan, options.channel, &mut fallbacks)?;
         let created = create_qp(device, &completions, &plan).or_else(|error| {
             if std::mem::take(&mut plan.service_level) == ServiceLevel::Default {
                 return Err(error);

@@ -43,7 +43,9 @@ fn flush<Q: DataPath>(queue: &mut Q, ended: &mut impl FnMut(cq::Entry, Option<Gi
     let deadline = now() + FLUSH_TIME;
     loop {
         let late = now() > deadline;
-        while let Some(completion) = queue.poll() {
+        while queue.has_completion()
+            && let Some(completion) = queue.poll()
+        {
             let unknown = completion.is_good_receive() && completion.ah == cq::UNKNOWN_AH;
             ended(completion, queue.unknown_sender().filter(|_| unknown));
         }

@@ -7,12 +7,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::epoll;
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::timer::Timer;
 
 /// Becomes readable on a completion event, at a deadline, or when poked.
 pub struct Wakeup {
     epoll: OwnedFd,
-    timer: OwnedFd,
+    timer: Timer,
     /// The timer is running or has expired.
     timer_set: AtomicBool,
     /// The worker may be asleep.
@@ -22,10 +23,9 @@ pub struct Wakeup {
 impl Wakeup {
     pub(super) fn new(channel: BorrowedFd<'_>) -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let timer =
-            time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        let timer = Timer::new()?;
         epoll::add(&epoll, channel, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        epoll::add(&epoll, &timer, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        epoll::add(&epoll, timer.fd(), epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         Ok(Self { epoll, timer, timer_set: AtomicBool::new(false), armed: AtomicBool::new(false) })
     }
 
@@ -37,7 +37,7 @@ impl Wakeup {
     /// Forgets earlier wakeups by the timer, and sets the next. Check for work after this.
     pub fn arm(&self, deadline: Option<Duration>) {
         if self.timer_set.swap(deadline.is_some(), SeqCst) || deadline.is_some() {
-            self.set_timer(deadline.unwrap_or_default());
+            self.timer.set(deadline.unwrap_or_default());
         }
         self.armed.store(true, SeqCst);
     }
@@ -46,16 +46,8 @@ impl Wakeup {
     #[inline]
     pub fn poke(&self) {
         if self.armed.load(SeqCst) && self.armed.swap(false, SeqCst) {
-            self.set_timer(Duration::from_nanos(1));
+            self.timer.set(Duration::from_nanos(1));
             self.timer_set.store(true, SeqCst);
         }
-    }
-
-    /// Zero stops the timer. Either way the descriptor forgets an earlier expiry.
-    fn set_timer(&self, deadline: Duration) {
-        let it_value = Timespec::try_from(deadline).unwrap_or_default();
-        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &setting)
-            .expect("the timer and time are valid");
     }
 }

@@ -94,10 +94,8 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
             UCT_IFACE_FLAG_ERRHANDLE_REMOTE_MEM,
             UCT_IFACE_FLAG_INTER_NODE
         );
-        if common.wakeup.is_some() {
-            cap.event_flags =
-                flags!(UCT_IFACE_FLAG_EVENT_SEND_COMP, UCT_IFACE_FLAG_EVENT_RECV, UCT_IFACE_FLAG_EVENT_FD);
-        }
+        cap.event_flags =
+            flags!(UCT_IFACE_FLAG_EVENT_SEND_COMP, UCT_IFACE_FLAG_EVENT_RECV, UCT_IFACE_FLAG_EVENT_FD);
         (cap.am.max_short, cap.am.max_bcopy, cap.am.max_zcopy) =
             (limits.message, limits.message, limits.message);
         (cap.am.max_hdr, cap.am.max_iov) = (limits.header, 1);

@@ -48,10 +48,8 @@ impl Inbox {
 
 impl Common {
     fn announce(&self) {
-        if !self.inbox.news.swap(true, SeqCst)
-            && let Some(wakeup) = &self.wakeup
-        {
-            wakeup.poke();
+        if !self.inbox.news.swap(true, SeqCst) {
+            self.wakeup.poke();
         }
     }
 }

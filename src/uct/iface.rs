@@ -36,7 +36,7 @@ pub struct Common {
     pub progressing: Cell<bool>,
     pub limits: Limits,
     pub loans: Loans,
-    pub wakeup: Option<Wakeup>,
+    pub wakeup: Wakeup,
     pub host: &'static Host,
     pub device: Arc<Device>,
     pub address: Address,
@@ -123,10 +123,8 @@ impl<Q: DataPath> Iface<Q> {
     /// Wakes a sleeping worker if a call outside progress has left work for it.
     #[inline(always)]
     pub fn wake_for_deferred_work(&self) {
-        if self.with_core(|core| core.has_deferred_work())
-            && let Some(wakeup) = &self.common.wakeup
-        {
-            wakeup.poke();
+        if self.with_core(|core| core.has_deferred_work()) {
+            self.common.wakeup.poke();
         }
     }
 }
@@ -207,7 +205,7 @@ pub unsafe extern "C" fn fence<Q: DataPath>(handle: uct_iface_h, _flags: c_uint)
 pub unsafe extern "C" fn event_fd_get(handle: uct_iface_h, fd: *mut c_int) -> ucs_status_t {
     // SAFETY: UCX passes our interface and an output.
     run(|| unsafe {
-        *fd = Common::of(handle).wakeup.as_ref().ok_or(UCS_ERR_UNSUPPORTED)?.fd();
+        *fd = Common::of(handle).wakeup.fd();
         Ok(UCS_OK)
     })
 }
@@ -217,7 +215,6 @@ pub unsafe extern "C" fn event_arm<Q: DataPath>(handle: uct_iface_h, _events: c_
     run(|| {
         // SAFETY: UCX passes our interface.
         let iface = unsafe { Iface::<Q>::of(handle) };
-        let wakeup = iface.common.wakeup.as_ref().ok_or(UCS_ERR_UNSUPPORTED)?;
         if !iface.common.origin.is_here() {
             return Ok(UCS_OK);
         }
@@ -225,7 +222,7 @@ pub unsafe extern "C" fn event_arm<Q: DataPath>(handle: uct_iface_h, _events: c_
             if core.is_ready() {
                 return false;
             }
-            wakeup.arm(core.next_deadline());
+            iface.common.wakeup.arm(core.next_deadline());
             core.nic().arm();
             // What came before the device saw the request raises no event.
             !core.is_ready()

@@ -97,8 +97,8 @@ settings! {
     Srd RDMA_WRITE => rdma_write: Switch = "y",
     /// Tell the device that RDMA writes of up to 8 KB come in bursts whose packet rate matters.
     Srd PACKET_RATE_HINT => hint_writes: Switch = "n",
-    /// Ask the device for a completion channel, which lets a worker sleep.
-    Srd EVENTS => events: Switch = "y",
+    /// Ask the device for a completion channel, which wakes a sleeping worker. Without one, a timer does.
+    Srd COMPLETION_CHANNEL => channel: Switch = "y",
     /// How long RDMA waits for a peer whose device answers, but whose process has not called progress yet.
     Srd CONNECT_TIMEOUT => connect_timeout: Duration = "inf",
     /// Keep retries, handshakes and atomics moving from a background thread while the application makes no calls.
@@ -110,14 +110,14 @@ settings! {
 impl Options {
     pub fn queue(&self) -> QueueOptions {
         let Self {
-            inline_size, send_depth, receive_depth, direct, events, service_level, hint_writes, ..
+            inline_size, send_depth, receive_depth, direct, channel, service_level, hint_writes, ..
         } = *self;
         QueueOptions {
             inline_size,
             send_depth,
             receive_depth,
             direct,
-            events,
+            channel,
             service_level,
             hint_writes,
             keep_handles: false,

@@ -1,11 +1,11 @@
-//! The direct engine writes the same entries as libefa.
+//! The direct data path writes the same entries as libefa.
 
+use crate::harness::bare::completion;
 use crate::harness::*;
+use efa_io::rq;
 use efa_io::wqe::{self, Destination, Narrow, Wide, Wqe};
-use efa_io::{cq, rq};
 use uct_srd::efa::{
-    DataPath, Device, Direct, InlineSize, Library, Memory, QueueOptions, QueuePair, Region, ServiceLevel,
-    Verbs,
+    DataPath, Direct, InlineSize, Memory, QueueOptions, QueuePair, Region, ServiceLevel, Verbs,
 };
 use uct_srd::proto::address::Capabilities;
 use uct_srd::proto::{AddressHandle, Queue};
@@ -33,23 +33,13 @@ fn operations<E: Wqe>(to: Destination, region: &Region) -> Vec<E> {
             assert!(E::default().set_inline_write(to, remote, &bytes[..len]).is_err());
         }
     }
-    for len in [1, 33, 4096, 8900] {
+    for len in [1, 33, 4096, 8192, 8193, 8900] {
         add(&|entry| entry.set_send(to, 7, range(3, len), None));
         add(&|entry| entry.set_send(to, !7, range(100, 28), Some(range(3, len))));
         add(&|entry| entry.set_rdma(to, wqe::Rdma::Write, remote, range(5, len)));
         add(&|entry| entry.set_rdma(to, wqe::Rdma::Read, remote, range(5, len)));
     }
     entries
-}
-
-fn completion(queue: &mut impl Queue) -> cq::Entry {
-    let mut polled = None;
-    until("a request completes", || {
-        polled = queue.poll();
-        polled.is_some()
-    });
-    assert_eq!(polled.unwrap().status, device_status::OK);
-    polled.unwrap()
 }
 
 /// Posts an entry, and returns the bytes that the device read.
@@ -60,19 +50,14 @@ fn as_read<Q: Queue>(queue: &mut Q, entry: &Q::Entry, id: u16) -> Vec<u8> {
     captured.bytes
 }
 
-fn compare<E: Wqe>() {
-    // SAFETY: this is rdma-core's library.
-    let library = Box::leak(Box::new(unsafe { Library::open("libefa.so.1".as_ref()) }.unwrap()));
-    let device = Device::open(library, "efa_0").unwrap();
+/// `tuned` turns on the packet-rate hint and service level 8.
+fn compare<E: Wqe>(tuned: bool) {
+    let device = bare::device(0);
     let options = QueueOptions {
         inline_size: InlineSize::Bytes(E::INLINE),
-        send_depth: DEPTH,
-        receive_depth: DEPTH,
-        direct: true,
-        events: false,
-        service_level: ServiceLevel::Default,
-        hint_writes: false,
-        keep_handles: false,
+        hint_writes: tuned,
+        service_level: if tuned { ServiceLevel::LowLatency } else { ServiceLevel::Default },
+        ..bare::options(DEPTH)
     };
     let pair = || QueuePair::new(&device, &options).unwrap();
     // SAFETY: the test waits for each request before it goes on.
@@ -101,6 +86,13 @@ fn compare<E: Wqe>() {
         receiver.ring_receives();
         let expected = as_read(&mut libefa, entry, 0);
         assert_eq!(expected.len(), size_of::<E>());
+        let small_write = match entry.decode() {
+            (_, wqe::Operation::Rdma(wqe::Rdma::Write, _), wqe::Data::Buffers([local])) => {
+                local.length <= 8192
+            }
+            (_, operation, _) => matches!(operation, wqe::Operation::Rdma(wqe::Rdma::Write, _)),
+        };
+        assert_eq!(expected[14], u8::from(tuned && small_write));
         // libefa chooses its own request ids.
         let id = u16::from_le_bytes([expected[0], expected[1]]);
         assert_eq!(as_read(&mut engine, entry, id), expected);
@@ -110,10 +102,16 @@ fn compare<E: Wqe>() {
 
 #[test]
 fn standard_entries_match_libefas() {
-    Setup::new().preload(&[]).run(compare::<Narrow>);
+    Setup::new().preload(&[]).run_with(false, compare::<Narrow>);
 }
 
 #[test]
 fn wide_entries_match_libefas() {
-    Setup::new().preload(&[]).run(compare::<Wide>);
+    Setup::new().preload(&[]).run_with(false, compare::<Wide>);
+}
+
+#[test]
+fn entries_with_the_packet_rate_hint_match_libefas() {
+    Setup::new().preload(&[]).run_with(true, compare::<Narrow>);
+    Setup::new().preload(&[]).run_with(true, compare::<Wide>);
 }

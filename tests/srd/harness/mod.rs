@@ -1,6 +1,7 @@
 //! Runs test bodies in processes that have the software device and the plugin loaded.
 
 mod app;
+pub mod bare;
 mod data;
 mod link;
 mod logs;

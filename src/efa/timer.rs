@@ -1,0 +1,64 @@
+//! Timers that a thread can sleep on.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use super::clock::now;
+
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+
+/// A descriptor that becomes readable at a time on the monotonic clock.
+pub(super) struct Timer(OwnedFd);
+
+impl Timer {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(time::timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        )?))
+    }
+
+    /// Zero stops the timer. Either way the descriptor forgets an earlier expiry.
+    pub fn set(&self, deadline: Duration) {
+        let it_value = Timespec::try_from(deadline).unwrap_or_default();
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting)
+            .expect("the timer and time are valid");
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Stands in for a completion channel. It wakes a sleeper to look for completions: soon after traffic,
+/// and ever more rarely without any.
+pub(super) struct Ticker {
+    timer: Timer,
+    /// The count of traffic, and since when it has had that value.
+    quiet: Cell<(u32, Duration)>,
+}
+
+impl Ticker {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { timer: Timer::new()?, quiet: Cell::new((0, now())) })
+    }
+
+    /// Sets the next tick. `traffic` is a count that changes with every request and completion.
+    pub fn arm(&self, traffic: u32) {
+        let now = now();
+        if self.quiet.get().0 != traffic {
+            self.quiet.set((traffic, now));
+        }
+        self.timer.set(now + (now.saturating_sub(self.quiet.get().1) / 2).clamp(SHORTEST_NAP, LONGEST_NAP));
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.timer.fd()
+    }
+}

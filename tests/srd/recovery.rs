@@ -1,0 +1,199 @@
+//! A queue pair that the device has stopped comes back as new, on both data paths.
+
+use crate::harness::bare::completion;
+use crate::harness::*;
+use efa_fabric::{Choices, Deregistration};
+use efa_io::wqe::{Destination, Narrow, Wide, Wqe};
+use efa_io::{cq, rq};
+use uct_srd::efa::{self, DataPath, Direct, InlineSize, Port, QueueOptions, Verbs};
+use uct_srd::proto::address::{Gid, Identity};
+use uct_srd::proto::{AddressHandle, Nic, Pool, Registered};
+
+/// Fewer than the 16 places that the ring is rounded up to.
+const DEPTH: u16 = 6;
+
+/// One of two queue pairs that send to each other.
+struct Side<Q> {
+    port: Port<Q>,
+    identity: Identity,
+    buffers: Vec<efa::Buffer>,
+    peer: Option<(efa::AddressHandle, Destination)>,
+}
+
+impl<Q: DataPath> Side<Q> {
+    fn pair() -> [Self; 2] {
+        let options =
+            QueueOptions { inline_size: InlineSize::Bytes(Q::Entry::INLINE), ..bare::options(DEPTH.into()) };
+        let mut sides = [0, 1].map(|nic| {
+            // SAFETY: no test has more than `DEPTH` requests in a queue, or touches a buffer's bytes.
+            let (mut port, identity) = unsafe { bare::port::<Q>(&bare::device(nic), &options) };
+            Self { buffers: port.allocate(Pool::Receive, DEPTH.into()).unwrap(), port, identity, peer: None }
+        });
+        let peers = [sides[1].identity, sides[0].identity];
+        for (side, peer) in sides.iter_mut().zip(peers) {
+            let handle = side.port.resolve(peer.gid).unwrap();
+            side.peer = Some((handle.clone(), Destination::new(handle.number(), peer.qp, peer.qkey)));
+            side.post_receives(0..DEPTH);
+        }
+        sides
+    }
+
+    fn post_receives(&mut self, ids: impl IntoIterator<Item = u16>) {
+        for req_id in ids {
+            let range = self.buffers[usize::from(req_id)].range();
+            let lkey_ctrl = range.key | rq::FIRST | rq::LAST;
+            self.port.queue().post_receive(rq::Descriptor {
+                address: range.address,
+                req_id,
+                length: 64,
+                lkey_ctrl,
+            });
+        }
+        self.port.queue().ring_receives();
+    }
+
+    fn message(&self, immediate: u32) -> Q::Entry {
+        let mut entry = Q::Entry::default();
+        entry.set_inline_send(self.peer.as_ref().unwrap().1, immediate, &[7; 8][..]).unwrap();
+        entry
+    }
+
+    /// Sends messages, as many at a time as the queues hold, and checks each completion on both sides.
+    fn send(&mut self, to: &mut Self, count: u16) {
+        for batch in Vec::from_iter(0..count).chunks(DEPTH.into()) {
+            for &id in batch {
+                let entry = self.message(id.into());
+                self.port.queue().post(&entry, id);
+            }
+            let sent = batch.iter().map(|_| completion(self.port.queue()).req_id);
+            assert_eq!(sorted(sent), batch);
+            let arrived = Vec::from_iter(batch.iter().map(|_| completion(to.port.queue())));
+            assert_eq!(sorted(arrived.iter().map(|packet| packet.immediate as u16)), batch);
+            to.post_receives(arrived.iter().map(|packet| packet.req_id));
+        }
+    }
+
+    fn on_device(&self) -> efa_fabric::QueuePair {
+        let Identity { qp, qkey, .. } = self.identity;
+        fabric()
+            .queue_pairs()
+            .into_iter()
+            .find(|it| (it.number, it.qkey) == (qp, qkey))
+            .expect("it is the same")
+    }
+
+    fn recover(&mut self) -> Vec<(cq::Entry, Option<Gid>)> {
+        let mut ended = Vec::new();
+        assert!(self.port.recover(|completion, sender| ended.push((completion, sender))).unwrap());
+        assert!(!self.on_device().stopped);
+        drain_device();
+        assert!(!self.port.queue().has_completion());
+        self.post_receives(0..DEPTH);
+        ended
+    }
+}
+
+fn sorted(ids: impl Iterator<Item = u16>) -> Vec<u16> {
+    let mut ids = Vec::from_iter(ids);
+    ids.sort_unstable();
+    ids
+}
+
+fn setup(choices: Choices) -> Setup {
+    Setup::new().preload(&[]).choose(choices)
+}
+
+fn comes_back_from_every_place_in_the_ring<Q: DataPath>() {
+    let [mut a, mut b] = Side::<Q>::pair();
+    for before in 0..40 {
+        a.send(&mut b, before);
+        b.send(&mut a, before / 2);
+        // When it stops, a packet has arrived unseen, two sends are in the device, and one is not rung for.
+        let packet = b.message(99);
+        b.port.queue().post(&packet, 0);
+        completion(b.port.queue());
+        let (held, entry) = (disturb(Fault::hold()), a.message(0));
+        (0..2).for_each(|id| a.port.queue().post(&entry, id));
+        drain_device();
+        fabric().stop(a.on_device());
+        a.port.queue().post_batched(&entry, 2);
+        let ended = a.recover();
+        drop(held);
+
+        let ids = |sends| sorted(ended.iter().filter(|it| it.0.is_send() == sends).map(|it| it.0.req_id));
+        assert_eq!((ids(true), ids(false)), (vec![0, 1, 2], Vec::from_iter(0..DEPTH)));
+        let unflushed = ended.iter().filter(|it| it.0.status != device_status::FLUSHED);
+        assert_eq!(Vec::from_iter(unflushed.map(|it| (it.0.immediate, it.1))), [(99, Some(b.identity.gid))]);
+        drain_device();
+        assert!(!b.port.queue().has_completion(), "a flushed or filling entry was sent");
+    }
+    a.port.arm();
+    assert!(!is_readable(a.port.channel(), Duration::ZERO));
+    b.send(&mut a, 1);
+    assert!(is_readable(a.port.channel(), patience()));
+    a.send(&mut b, 100);
+}
+
+#[test]
+fn every_request_ends_once_and_the_rings_start_again() {
+    let setup = setup(Choices { unknown_sender_one_in: 1, ..Choices::KIND });
+    setup.run(comes_back_from_every_place_in_the_ring::<Direct<Narrow>>);
+    setup.run(comes_back_from_every_place_in_the_ring::<Verbs<Narrow>>);
+    let choices = Choices { unknown_sender_one_in: 1, ..Choices::KIND };
+    let with = |profile| setup.clone().profile(profile).choose(choices);
+    with(Profile::V4).run(comes_back_from_every_place_in_the_ring::<Direct<Wide>>);
+    with(Profile::V4).run(comes_back_from_every_place_in_the_ring::<Verbs<Wide>>);
+    with(Profile::V1_READ).run(comes_back_from_every_place_in_the_ring::<Verbs<Narrow>>);
+}
+
+fn loses_memory_in_flight<Q: DataPath>(stops: bool) {
+    let [mut a, mut b] = Side::<Q>::pair();
+    a.send(&mut b, 20);
+    // These are too many to fit beside the others, so the last has a region of its own.
+    let payload = a.port.allocate(Pool::Send, 4).unwrap().pop().unwrap();
+    let (held, mut entry) = (disturb(Fault::hold()), Q::Entry::default());
+    entry.set_send(a.peer.as_ref().unwrap().1, 0, efa_io::sq::Buffer { length: 8, ..payload.range() }, None);
+    a.port.queue().post(&entry, 1);
+    drain_device();
+    drop((payload, held));
+    drain_device();
+    assert!(a.port.queue().has_completion());
+    assert_ne!(a.port.queue().poll().unwrap().status, device_status::OK);
+    if stops {
+        assert_eq!(a.recover().len(), usize::from(DEPTH));
+    } else {
+        assert!(!a.port.recover(|_, _| panic!("a running queue pair is left alone")).unwrap());
+    }
+    drain_device();
+    if b.port.queue().has_completion() {
+        let packet = completion(b.port.queue());
+        b.post_receives([packet.req_id]);
+    }
+    a.send(&mut b, 40);
+    b.send(&mut a, 40);
+}
+
+#[test]
+fn only_a_queue_pair_that_has_stopped_in_either_way_is_reset() {
+    for &deregistration in Deregistration::WAYS {
+        let setup = setup(Choices { deregistration, ..Choices::KIND });
+        let stops = matches!(deregistration, Deregistration::Stops | Deregistration::StopsSending);
+        setup.run_with(stops, loses_memory_in_flight::<Direct<Narrow>>);
+        setup.run_with(stops, loses_memory_in_flight::<Verbs<Narrow>>);
+    }
+}
+
+fn stays_stopped<Q: DataPath>() {
+    let ([mut a, _b], mut ended) = (Side::<Q>::pair(), 0);
+    fabric().stop(a.on_device());
+    let error = a.port.recover(|_, _| ended += 1).unwrap_err().to_string();
+    assert!(["efa_0", "stopped", "restart the worker"].iter().all(|word| error.contains(word)), "{error}");
+    assert_eq!(ended, DEPTH);
+}
+
+#[test]
+fn a_device_that_refuses_the_reset_is_named() {
+    let setup = setup(Choices { refuses_reset: true, ..Choices::KIND });
+    setup.run(stays_stopped::<Direct<Narrow>>);
+    setup.run(stays_stopped::<Verbs<Narrow>>);
+}
