@@ -13,7 +13,7 @@ const FUNCTIONS: &[&str] = &[
     "uct_(md_(mem_reg|mem_dereg|mkey_pack)_v2|rkey_(unpack|release)|release_tl_resource_list)",
     "uct_iface_(open|close|query|get_(device_)?address|is_reachable_v2|set_am_handler|event_(fd_get|arm))",
     "uct_(worker_(create|destroy)|ep_(create|destroy|check|invalidate|is_connected))",
-    "ucp_(get_version|init_version|cleanup|config_(read|modify|release)|mem_(map|unmap))",
+    "ucp_(get_version|init_version|cleanup|config_(read|modify|release)|mem_(map|query|unmap))",
     "ucp_worker_(create|destroy|query|release_address|progress|get_efd|arm|wait|signal|fence)",
     "ucp_(worker_(flush_nbx|set_am_recv_handler)|ep_(create|query|close_nbx|flush_nbx|rkey_unpack))",
     "ucp_(tag_(send|send_sync|recv)|stream_(send|recv)|am_(send|recv_data)|put|get|atomic_op)_nbx",

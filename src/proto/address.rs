@@ -52,13 +52,24 @@ impl fmt::Display for Identity {
 }
 
 bitflags::bitflags! {
-    /// The RDMA that an interface starts and serves.
+    /// Kinds of RDMA.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Capabilities: u8 {
         /// RDMA read.
         const READ = Rdma::Read as u8;
         /// RDMA write.
         const WRITE = Rdma::Write as u8;
+    }
+}
+
+bitflags::bitflags! {
+    /// What an interface does beyond what its protocol version demands. Unknown bits are ignored.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Features: u32 {
+        /// It carries out atomics.
+        const ATOMICS = 1 << 0;
+        /// Its worker lists UCX's built-in srd too, after the plugin.
+        const BUILT_IN = 1 << 1;
     }
 }
 
@@ -76,10 +87,14 @@ pub struct Address {
     pub identity: Identity,
     /// Most bytes in a packet that it takes.
     pub segment: u16,
-    /// The RDMA on offer.
+    /// The RDMA that it starts.
     pub capabilities: Capabilities,
+    /// The RDMA that it can be the target of, which may be more than its rdma-core can start.
+    pub served: Capabilities,
     /// The last digit of the PCI device id.
-    pub generation: u8,
+    pub series: u8,
+    /// Its optional parts of the protocol.
+    pub features: Features,
 }
 
 /// Why a peer cannot be reached.
@@ -88,7 +103,7 @@ pub enum Unreachable {
     /// Another transport's address.
     #[error(
         "the peer's address is not from the srd plugin; if the peer runs UCX's built-in srd, load the plugin on \
-         every rank"
+         every rank, or set UCX_SRD_BUILTIN=keep here"
     )]
     Foreign,
     /// Too few bytes.
@@ -102,18 +117,15 @@ pub enum Unreachable {
         "the peer speaks srd protocol version {0} and this side {VERSION}; use one plugin release everywhere"
     )]
     Version(u8),
-
     /// The peer's device takes shorter packets.
     #[error("the peer's device takes packets of at most {0} bytes; set UCX_SRD_SEG_SIZE={0} on both sides")]
     Segment(u16),
     /// One side would read or write where the other cannot.
     #[error("only one side has RDMA {0}; set UCX_SRD_RDMA_{0}=n on both")]
     Rdma(&'static str),
-    /// Reads between the first device generation and later ones.
-    #[error(
-        "RDMA read does not work between first-generation and later EFAs; set UCX_SRD_RDMA_READ=n on both"
-    )]
-    Generation,
+    /// Reads between the first series of devices and later ones.
+    #[error("RDMA read does not work between EFA v1 and later devices; set UCX_SRD_RDMA_READ=n on both")]
+    Series,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -130,10 +142,12 @@ struct PackedDevice {
 struct PackedInterface {
     version: u8,
     capabilities: u8,
-    generation: u8,
+    served: u8,
+    series: u8,
     qp: U16,
     segment: U16,
     qkey: U32,
+    features: U32,
 }
 
 /// Checks a device address and returns its GID.
@@ -159,14 +173,17 @@ impl Address {
         transmute!(PackedInterface {
             version: VERSION,
             capabilities: self.capabilities.bits(),
-            generation: self.generation,
+            served: self.served.bits(),
+            series: self.series,
             qp: self.identity.qp.into(),
             segment: self.segment.into(),
             qkey: self.identity.qkey.into(),
+            features: self.features.bits().into(),
         })
     }
 
-    /// Checks the address of an interface on the device `gid`.
+    /// Checks the address of an interface on the device `gid`. What a later release adds, in bits or in
+    /// bytes at the end, is ignored.
     pub fn unpack(gid: Gid, interface: &[u8]) -> Result<Self, Unreachable> {
         let (packed, _) = PackedInterface::read_from_prefix(interface).map_err(|_| Unreachable::Truncated)?;
         let (qkey, segment) = (packed.qkey.get(), packed.segment.get());
@@ -176,15 +193,17 @@ impl Address {
         Ok(Self {
             identity: Identity { gid, qp: packed.qp.get(), qkey },
             segment,
-            capabilities: Capabilities::from_bits(packed.capabilities).ok_or(Unreachable::Corrupt)?,
-            generation: packed.generation,
+            capabilities: Capabilities::from_bits_truncate(packed.capabilities),
+            served: Capabilities::from_bits_truncate(packed.served),
+            series: packed.series,
+            features: Features::from_bits_truncate(packed.features.get()),
         })
     }
 
-    /// The RDMA that works between the two.
+    /// The RDMA that this side can start towards `peer`.
     pub fn shared_capabilities(&self, peer: &Self) -> Capabilities {
-        let mut shared = self.capabilities & peer.capabilities;
-        if (self.generation == 0) != (peer.generation == 0) {
+        let mut shared = self.capabilities & peer.served;
+        if (self.series == 0) != (peer.series == 0) {
             shared.remove(Capabilities::READ);
         }
         shared
@@ -193,18 +212,17 @@ impl Address {
     /// Checks that all that UCP may do on a lane to `peer` works, with packets up to `segment`.
     ///
     /// UCP makes an RMA lane to any peer that has some RDMA, and then picks put or get on it by the
-    /// local interface alone.
+    /// local interface alone. Both sides have to come to the same answer.
     pub fn check_reachable(&self, peer: &Self, segment: u16) -> Result<(), Unreachable> {
-        let different = self.capabilities ^ peer.capabilities;
-        let both = self.capabilities & peer.capabilities;
+        let unserved = (self.capabilities - peer.served) | (peer.capabilities - self.served);
         if segment > peer.segment {
             Err(Unreachable::Segment(peer.segment))
         } else if self.capabilities.is_empty() || peer.capabilities.is_empty() {
             Ok(())
-        } else if self.shared_capabilities(peer) != both {
-            Err(Unreachable::Generation)
+        } else if self.shared_capabilities(peer) != self.capabilities & peer.served {
+            Err(Unreachable::Series)
         } else {
-            different.iter_names().last().map_or(Ok(()), |(name, _)| Err(Unreachable::Rdma(name)))
+            unserved.iter_names().last().map_or(Ok(()), |(name, _)| Err(Unreachable::Rdma(name)))
         }
     }
 }
@@ -220,14 +238,16 @@ mod tests {
         identity: Identity { gid: Gid([7; 16]), qp: 0x0102, qkey: 0x0304_0506 },
         segment: 8928,
         capabilities: Capabilities::all(),
-        generation: 2,
+        served: Capabilities::all(),
+        series: 2,
+        features: Features::ATOMICS,
     };
 
     #[test]
     fn packs_to_fixed_bytes_and_back() {
         let (device, interface) = (ADDRESS.pack_device(), ADDRESS.pack_interface());
-        assert_eq!(device[..4], [0x08, b'S', 1, 7]);
-        assert_eq!(interface, [1, 3, 2, 0x02, 0x01, 0xe0, 0x22, 6, 5, 4, 3]);
+        assert_eq!(device[..4], [0x08, b'S', VERSION, 7]);
+        assert_eq!(interface, [VERSION, 3, 3, 2, 0x02, 0x01, 0xe0, 0x22, 6, 5, 4, 3, 1, 0, 0, 0]);
         assert_eq!(Address::unpack(unpack_device(&device).unwrap(), &interface), Ok(ADDRESS));
     }
 
@@ -243,7 +263,7 @@ mod tests {
 
     #[test]
     fn reaches_only_peers_on_which_every_advertised_operation_works() {
-        let with = |capabilities, generation| Address { capabilities, generation, ..ADDRESS };
+        let with = |capabilities, series| Address { capabilities, served: capabilities, series, ..ADDRESS };
         let reader = with(Capabilities::READ, 2);
         assert_eq!(
             ADDRESS.check_reachable(&Address { segment: 512, ..ADDRESS }, 8928),
@@ -251,19 +271,38 @@ mod tests {
         );
         assert_eq!(ADDRESS.check_reachable(&with(Capabilities::empty(), 0), 8928), Ok(()));
         assert_eq!(ADDRESS.check_reachable(&reader, 8928), Err(Unreachable::Rdma("WRITE")));
-        assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Generation));
-        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Generation));
+        assert_eq!(reader.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Series));
+        assert_eq!(ADDRESS.check_reachable(&with(Capabilities::READ, 0), 8928), Err(Unreachable::Series));
+    }
+
+    #[test]
+    fn a_side_that_serves_writes_need_not_start_them() {
+        let old_library = Address { capabilities: Capabilities::READ, ..ADDRESS };
+        assert_eq!(ADDRESS.check_reachable(&old_library, 8928), Ok(()));
+        assert_eq!(old_library.check_reachable(&ADDRESS, 8928), Ok(()));
+        assert_eq!(ADDRESS.shared_capabilities(&old_library), Capabilities::all());
+        assert_eq!(old_library.shared_capabilities(&ADDRESS), Capabilities::READ);
+    }
+
+    #[test]
+    fn what_a_later_release_adds_is_ignored() {
+        let longer = |packed: &[u8]| [packed, &[0xff; 9]].concat();
+        let mut interface = longer(&ADDRESS.pack_interface());
+        [1, 2, 12, 13, 14, 15].into_iter().for_each(|bits| interface[bits] = 0xff);
+        let gid = unpack_device(&longer(&ADDRESS.pack_device())).unwrap();
+        assert_eq!(Address::unpack(gid, &interface), Ok(Address { features: Features::all(), ..ADDRESS }));
     }
 
     proptest! {
         #![proptest_config(seeded(2000))]
 
         #[test]
-        fn an_accepted_address_packs_to_the_same_bytes(at in 0..INTERFACE_LEN, byte: u8, keep in 0..=INTERFACE_LEN) {
+        fn an_accepted_address_is_whole_and_usable(at in 0..INTERFACE_LEN, byte: u8, keep in 0..=INTERFACE_LEN) {
             let mut bytes = ADDRESS.pack_interface();
             bytes[at] = byte;
             if let Ok(address) = Address::unpack(Gid([7; 16]), &bytes[..keep]) {
-                prop_assert_eq!(&address.pack_interface()[..], &bytes[..keep]);
+                prop_assert_eq!(keep, INTERFACE_LEN);
+                prop_assert_eq!(Address::unpack(Gid([7; 16]), &address.pack_interface()), Ok(address));
                 prop_assert!(wire::max_message(address.segment) >= 64);
             }
         }

@@ -1,13 +1,10 @@
-//! What an interface tells UCX about itself: capabilities, limits and costs.
-//!
-//! The costs describe a real EFA, and UCP derives every protocol threshold from them.
+//! What an interface tells UCX about itself: capabilities and limits.
 
 use std::ffi::c_void;
 
-use uct_abi::PerfEstimate;
-use uct_abi::layout::{PerfAttr, operation};
 use uct_abi::sys::*;
 
+use super::costs::Costs;
 use super::iface::Common;
 use super::md::Domain;
 use super::status::run;
@@ -15,20 +12,6 @@ use crate::proto::address::{Capabilities, DEVICE_LEN, INTERFACE_LEN};
 use crate::proto::wire::max_message;
 use crate::proto::{MAX_SCATTER, Settings};
 
-/// One way, for an inline message within a placement group.
-const LATENCY: f64 = 10e-6;
-/// What the device adds to fetch a payload that is not inline.
-const FETCH_LATENCY: f64 = 0.5e-6;
-/// Host time to build and post an entry.
-const POST_TIME: f64 = 10e-9;
-/// Host time to take a send buffer and call the pack function.
-const PACK_TIME: f64 = 5e-9;
-/// Host time for the fence and the doorbell.
-const DOORBELL_TIME: f64 = 40e-9;
-/// Host time to take a completion, and to call the handler or the completion's function.
-const COMPLETION_TIME: f64 = 20e-9;
-/// Headers and framing around each segment on the wire.
-const PACKET_OVERHEAD: f64 = 100.0;
 /// The longest `put_short`. Above this a copy costs more than UCP's request and completion do.
 const MAX_SHORT_PUT: usize = 1024;
 /// The longest `am_zcopy` header.
@@ -43,18 +26,12 @@ pub struct Limits {
     pub segment: u16,
     pub rdma: usize,
     paths: u32,
-    /// Bytes per second.
-    bandwidth: f64,
+    pub costs: Costs,
 }
 
 impl Limits {
     pub fn new(domain: &Domain, settings: &Settings, paths: u32) -> Self {
         let (info, segment) = (&domain.device.info, usize::from(settings.segment));
-        let pci_bandwidth = domain.plugin.host.functions.ucs_topo_get_pci_bw;
-        // SAFETY: the strings outlive the call.
-        let bus =
-            domain.pci_position().map(|(name, path)| unsafe { pci_bandwidth(name.as_ptr(), path.as_ptr()) });
-        let wire = info.bandwidth * segment as f64 / (segment as f64 + PACKET_OVERHEAD);
         let message = max_message(settings.segment);
         Self {
             message,
@@ -63,7 +40,7 @@ impl Limits {
             segment: settings.segment,
             rdma: info.max_rdma as usize,
             paths,
-            bandwidth: bus.map_or(wire, |bus| wire.min(bus)),
+            costs: Costs::new(domain, message),
         }
     }
 }
@@ -102,9 +79,12 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         (cap.am.opt_zcopy_align, cap.put.opt_zcopy_align, cap.get.opt_zcopy_align) = (1, 1, 1);
         (cap.am.align_mtu, cap.put.align_mtu, cap.get.align_mtu) = (1, 1, 1);
         if common.address.capabilities.contains(Capabilities::WRITE) {
-            cap.flags |= flags!(UCT_IFACE_FLAG_PUT_SHORT, UCT_IFACE_FLAG_PUT_BCOPY, UCT_IFACE_FLAG_PUT_ZCOPY);
-            (cap.put.max_short, cap.put.max_bcopy) = (limits.short_put, limits.segment.into());
-            (cap.put.max_zcopy, cap.put.max_iov) = (limits.rdma, 1);
+            cap.flags |= flags!(UCT_IFACE_FLAG_PUT_BCOPY, UCT_IFACE_FLAG_PUT_ZCOPY);
+            (cap.put.max_bcopy, cap.put.max_zcopy, cap.put.max_iov) = (limits.segment.into(), limits.rdma, 1);
+            if common.caller.gets_short_puts() {
+                cap.flags |= flags!(UCT_IFACE_FLAG_PUT_SHORT);
+                cap.put.max_short = limits.short_put;
+            }
         }
         if common.address.capabilities.contains(Capabilities::READ) {
             cap.flags |= flags!(UCT_IFACE_FLAG_GET_BCOPY, UCT_IFACE_FLAG_GET_ZCOPY);
@@ -112,9 +92,7 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         }
         (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, INTERFACE_LEN);
         attr.dev_num_paths = limits.paths;
-        attr.overhead = COMPLETION_TIME;
-        attr.bandwidth.shared = limits.bandwidth;
-        attr.latency.c = LATENCY;
+        limits.costs.rank(attr);
         Ok(UCS_OK)
     })
 }
@@ -125,28 +103,5 @@ pub unsafe extern "C" fn query_v2(iface: uct_iface_h, attr: *mut c_void) -> ucs_
         let common = Common::of(iface);
         let limit = |needed| if common.address.capabilities.contains(needed) { MAX_SCATTER } else { 0 };
         Ok(common.host.fill_iface_attr_v2(iface, attr, limit(Capabilities::WRITE), limit(Capabilities::READ)))
-    })
-}
-
-pub unsafe extern "C" fn estimate_perf(iface: uct_iface_h, attr: *mut PerfAttr) -> ucs_status_t {
-    use operation::*;
-    // SAFETY: UCX passes our interface, and its own attributes, of which the mask says which are set.
-    run(|| unsafe {
-        let common = Common::of(iface);
-        let operation = ((*attr).field_mask & PerfAttr::OPERATION != 0).then(|| (*attr).operation);
-        let (pack, completion, fetch) = match operation {
-            Some(AM_BCOPY | PUT_BCOPY | GET_BCOPY) => (PACK_TIME, 0.0, FETCH_LATENCY),
-            Some(AM_ZCOPY | PUT_ZCOPY | GET_ZCOPY) => (0.0, COMPLETION_TIME, FETCH_LATENCY),
-            _ => (0.0, 0.0, 0.0),
-        };
-        let estimate = PerfEstimate {
-            send_pre_overhead: POST_TIME + pack,
-            send_post_overhead: DOORBELL_TIME + completion,
-            recv_overhead: COMPLETION_TIME,
-            bandwidth: common.limits.bandwidth,
-            latency: LATENCY + fetch,
-        };
-        common.host.fill_perf_attr(attr, &estimate);
-        Ok(UCS_OK)
     })
 }

@@ -1,19 +1,21 @@
 //! The `srd` component: its registration, its list of devices, and its remote keys.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ffi::{c_uint, c_void};
 
 use uct_abi::layout::{Component, Md, Transport};
 use uct_abi::sys::*;
-use uct_abi::{Host, RkeyUnpack, Table};
+use uct_abi::{Host, RkeyUnpack, Table, list};
 
+use super::environment::Environment;
+use super::nics::Nics;
 use super::status::{Outcome, run};
-use super::{NAME, c_name, config, log, md, open, rdma_core};
-use crate::efa;
+use super::{NAME, built_in, c_name, config, log, md, open, rdma_core};
 
 /// The plugin within one copy of UCX. It lasts as long as the process.
 pub struct Plugin {
     pub host: Host,
     pub md_ops: Table,
+    pub nics: Nics,
 }
 
 /// What UCX lists, and writes its links into.
@@ -22,6 +24,8 @@ struct Registration {
     component: Component,
     transport: Transport,
     plugin: &'static Plugin,
+    /// Which of the plugin's two components it is.
+    index: usize,
 }
 
 impl Plugin {
@@ -30,6 +34,14 @@ impl Plugin {
     pub unsafe fn of(component: *mut Component) -> &'static Self {
         // SAFETY: the component is the first field of a registration, which is never freed.
         unsafe { (*component.cast::<Registration>()).plugin }
+    }
+
+    /// The process's settings as they are now. A bad one is logged.
+    pub fn environment(&self) -> Outcome<Environment> {
+        Environment::read(&self.host).map_err(|invalid| {
+            tracing::error!("{invalid}");
+            UCS_ERR_INVALID_PARAM
+        })
     }
 
     /// Hands `items` to UCX, which frees them.
@@ -54,56 +66,71 @@ impl Plugin {
     }
 }
 
-/// # Safety
-/// `name` is a C string.
-unsafe fn is_named(name: *const c_char, expected: &str) -> bool {
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(name) }.to_bytes() == expected.as_bytes()
+impl Registration {
+    /// One that lasts as long as the process, and is in no list yet.
+    fn leak(plugin: &'static Plugin, index: usize) -> *mut Self {
+        let host = &plugin.host;
+        let registration = Box::into_raw(Box::new(Self {
+            component: Component {
+                name: c_name(NAME),
+                query_md_resources,
+                md_open: md::open,
+                cm_open,
+                rkey_unpack: RemoteKey::function(host.release),
+                rkey_ptr,
+                rkey_release,
+                rkey_compare: host.functions.uct_base_rkey_compare,
+                md_config: config::md_entry(host),
+                cm_config: config::unused_entry(),
+                tl_list: ucs_list_link_t::default(),
+                list: ucs_list_link_t::default(),
+                flags: 0,
+                md_vfs_init,
+            },
+            transport: Transport {
+                name: c_name(NAME),
+                query_devices: md::query_devices,
+                iface_open: open::open,
+                config: config::iface_entry(host),
+                list: ucs_list_link_t::default(),
+            },
+            plugin,
+            index,
+        }));
+        // SAFETY: it has just been allocated.
+        unsafe {
+            let transports = &raw mut (*registration).component.tl_list;
+            *transports = ucs_list_link_t { prev: transports, next: transports };
+        }
+        registration
+    }
 }
 
-/// Adds the component to `host`, unless another copy of the plugin has.
+/// Adds the plugin's components to `host`, unless another copy of the plugin has. The second lists
+/// the NICs that UCP would not take from the first.
 pub fn register(host: Host) {
     // SAFETY: UCX changes the list only while it loads modules, which is on this thread or over.
-    if unsafe { host.components().any(|component| is_named((&raw const (*component).name).cast(), NAME)) } {
+    if unsafe { host.components().any(|component| Component::is_named(component, NAME)) } {
         return;
     }
-    let plugin: &'static Plugin = Box::leak(Box::new(Plugin { host, md_ops: md::OPS.table() }));
+    let plugin: &'static Plugin =
+        Box::leak(Box::new(Plugin { host, md_ops: md::OPS.table(), nics: Nics::default() }));
     let host = &plugin.host;
     log::start(host);
     rdma_core::open_ahead_of_a_bundled_copy();
-    let registration = Box::into_raw(Box::new(Registration {
-        component: Component {
-            name: c_name(NAME),
-            query_md_resources,
-            md_open: md::open,
-            cm_open,
-            rkey_unpack: RemoteKey::function(host.release),
-            rkey_ptr,
-            rkey_release,
-            rkey_compare: host.functions.uct_base_rkey_compare,
-            md_config: config::md_entry(),
-            cm_config: config::unused_entry(),
-            tl_list: ucs_list_link_t::default(),
-            list: ucs_list_link_t::default(),
-            flags: 0,
-            md_vfs_init,
-        },
-        transport: Transport {
-            name: c_name(NAME),
-            query_devices: md::query_devices,
-            iface_open: open::open,
-            config: config::iface_entry(host),
-            list: ucs_list_link_t::default(),
-        },
-        plugin,
-    }));
-    // SAFETY: the registration is never freed, and its list of transports starts empty.
+    let [first, second] = [0, 1].map(|index| Registration::leak(plugin, index));
+    // SAFETY: as above, and the registrations are never freed.
     unsafe {
-        let (component, transports) =
-            (&raw mut (*registration).component, &raw mut (*registration).component.tl_list);
-        *transports = ucs_list_link_t { prev: transports, next: transports };
-        (host.functions.uct_tl_register)(component, &raw mut (*registration).transport);
-        (host.functions.uct_component_register)(component);
+        (host.functions.uct_tl_register)(&raw mut (*first).component, &raw mut (*first).transport);
+        (host.functions.uct_component_register)(&raw mut (*first).component);
+        // UCX's functions would list the same settings again.
+        list::insert_before(&raw mut (*second).component.tl_list, &raw mut (*second).transport.list);
+        // Ahead of `ib`, however the plugin was loaded, so that a peer comes upon its addresses first.
+        let ib = host.components().find(|&component| Component::is_named(component, "ib"));
+        let place = ib.map_or(host.variables.uct_components_list, |ib| &raw mut (*ib).list);
+        list::remove(&raw mut (*first).component.list);
+        list::insert_before(place, &raw mut (*first).component.list);
+        list::insert_before(place, &raw mut (*second).component.list);
     }
     tracing::info!(
         "plugin {} loaded into UCX {} ({})",
@@ -111,32 +138,6 @@ pub fn register(host: Host) {
         host.release,
         host.path.display()
     );
-    if let Some((major, minor)) = host.unknown_ucp_version() {
-        tracing::warn!(
-            "UCX {major}.{minor} is newer than any that this plugin knows; if it misbehaves, update the plugin"
-        );
-    }
-}
-
-/// Takes the built-in `srd` off the `ib` component, since `UCX_TLS=srd` would match it too. Its
-/// configuration stays listed, because its destructor unlinks that.
-///
-/// # Safety
-/// UCX has loaded its modules, and nobody is listing transports.
-unsafe fn displace_built_in(host: &Host) {
-    // SAFETY: the caller's promise, and the lists are well-formed.
-    unsafe {
-        let components =
-            host.components().filter(|&component| is_named((&raw const (*component).name).cast(), "ib"));
-        let mut transports = components.flat_map(|component| Component::transports(component));
-        if let Some(built_in) =
-            transports.find(|&transport| is_named((&raw const (*transport).name).cast(), NAME))
-        {
-            let ucs_list_link_t { prev, next } = (*built_in).list;
-            ((*prev).next, (*next).prev) = (next, prev);
-            tracing::debug!("the plugin has displaced UCX's built-in srd");
-        }
-    }
 }
 
 /// UCP calls this for every component before it lists any transport.
@@ -145,20 +146,13 @@ unsafe extern "C" fn query_md_resources(
     resources: *mut *mut uct_md_resource_desc_t,
     count: *mut c_uint,
 ) -> ucs_status_t {
-    run(|| {
-        // SAFETY: UCX passes our component.
-        let plugin = unsafe { Plugin::of(component) };
-        let devices = rdma_core::library()
-            .map(efa::devices)
-            .inspect_err(|problem| tracing::debug!("{problem}"))
-            .unwrap_or_default();
-        let names =
-            devices.iter().map(|device| uct_md_resource_desc_t { md_name: c_name(&device.name) }).collect();
-        // SAFETY: UCX lists components only once its modules are loaded, and passes two outputs.
-        unsafe {
-            displace_built_in(&plugin.host);
-            plugin.hand_over(names, resources, count)
-        }
+    // SAFETY: UCX passes our component and two outputs, and only once its modules are loaded.
+    run(|| unsafe {
+        let (plugin, index) = (Plugin::of(component), (*component.cast::<Registration>()).index);
+        let names = plugin.nics.by_component(&plugin.environment()?)[index];
+        built_in::displace(plugin);
+        let names = names.iter().map(|name| uct_md_resource_desc_t { md_name: c_name(name) }).collect();
+        plugin.hand_over(names, resources, count)
     })
 }
 

@@ -3,11 +3,12 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::offset_of;
 
-use uct_abi::Host;
 use uct_abi::layout::IfaceConfig;
 use uct_abi::sys::*;
+use uct_abi::{Host, config};
 
-use super::settings::{Key, Prefix};
+use super::environment;
+use super::settings::{Description, Key, Prefix};
 
 /// What UCX fills for an interface.
 #[repr(C)]
@@ -31,8 +32,8 @@ fn table(fields: impl IntoIterator<Item = ucs_config_field_t>) -> *mut ucs_confi
 }
 
 /// A C string for the life of the process.
-fn lasting(text: &str) -> *const c_char {
-    CString::new(text).unwrap_or_default().into_raw()
+fn lasting(text: &str) -> &'static CStr {
+    Box::leak(CString::new(text).unwrap_or_default().into_boxed_c_str())
 }
 
 fn entry(
@@ -55,28 +56,21 @@ pub fn unused_entry() -> ucs_config_global_list_entry_t {
     entry(c"", c"", std::ptr::null_mut(), 0)
 }
 
-/// A memory domain has no settings.
-pub fn md_entry() -> ucs_config_global_list_entry_t {
-    entry(c"SRD plugin memory domain", c"SRD_", table([]), 1)
+/// Lists the settings of the whole process, which a memory domain reads for itself.
+pub fn md_entry(host: &Host) -> ucs_config_global_list_entry_t {
+    const TEXT: usize = size_of::<*const c_char>();
+    let fields = environment::KEYS.iter().enumerate().map(|(index, key)| host.text_field(key, index * TEXT));
+    entry(c"SRD plugin", environment::PREFIX, table(fields), environment::KEYS.len() * TEXT)
 }
 
 /// The keys in the nested `IB_` table answer to `UCX_IB_` as well as to `UCX_SRD_`.
 pub fn iface_entry(host: &Host) -> ucs_config_global_list_entry_t {
     let functions = &host.functions;
-    let text = |key: Key| ucs_config_field_t {
-        name: lasting(key.description().name),
-        dfl_value: lasting(key.description().default),
-        doc: lasting(key.description().doc),
-        offset: offset_of!(Config, values) + key as usize * size_of::<*const c_char>(),
-        parser: ucs_config_parser_t {
-            read: Some(functions.ucs_config_sscanf_string),
-            write: Some(functions.ucs_config_sprintf_string),
-            clone: Some(functions.ucs_config_clone_string),
-            release: Some(functions.ucs_config_release_string),
-            help: Some(functions.ucs_config_help_generic),
-            doc: Some(functions.ucs_config_doc_nop),
-            arg: key.description().syntax.as_ptr().cast(),
-        },
+    let text = |key: Key| {
+        let Description { name, default, syntax, doc, .. } = key.description();
+        let lasting =
+            config::Key { name: lasting(name), default: lasting(default), syntax, doc: lasting(doc) };
+        host.text_field(&lasting, offset_of!(Config, values) + key as usize * size_of::<*const c_char>())
     };
     let nested = |prefix: &'static CStr, fields: *mut ucs_config_field_t| ucs_config_field_t {
         name: prefix.as_ptr(),

@@ -1,15 +1,16 @@
 //! The two exported functions: one for each way in which UCX comes to load the plugin.
 
 use std::arch::naked_asm;
+use std::error::Error;
 use std::ffi::{c_uint, c_void};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use uct_abi::sys::*;
 use uct_abi::{Host, loader};
 
-use super::component;
 use super::status::{guard, run};
+use super::{component, environment};
 
 type QueryComponents = unsafe extern "C" fn(*mut *mut uct_component_h, *mut c_uint) -> ucs_status_t;
 
@@ -73,6 +74,18 @@ fn libucts() -> impl Iterator<Item = PathBuf> {
     loader::loaded("libuct").into_iter().filter(exports_query)
 }
 
+/// The UCX at `path`, if the plugin knows its layouts or is told to guess them.
+fn admit(path: &Path) -> Result<Host, Box<dyn Error>> {
+    let host = Host::open(path)?;
+    match host.doubt() {
+        Some(doubt) if !environment::tries_unknown_ucx()? => Err(format!(
+            "{doubt}; update the plugin, or set UCX_SRD_UNKNOWN_UCX=try and check with `ucx-srd selftest`"
+        )
+        .into()),
+        _ => Ok(host),
+    }
+}
+
 /// Registers the component with each loaded libuct that has not been seen yet.
 fn join_hosts() {
     static SEEN: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -81,7 +94,7 @@ fn join_hosts() {
         if seen.contains(&path) {
             continue;
         }
-        match Host::open(&path) {
+        match admit(&path) {
             Ok(host) => component::register(host),
             // UCX's log is out of reach in a host that is not recognised.
             Err(error) => eprintln!("srd: the plugin stays out of {}, because {error}", path.display()),

@@ -4,26 +4,29 @@ use uct_abi::sys::*;
 
 use super::iface::Common;
 use super::{log, status};
-use crate::proto::Failure;
+use crate::proto::{Cause, Failure};
 use crate::rate_limit::Topic;
 
-/// Logs `failure` and calls the interface's error handler.
+/// Logs `failure` and calls the interface's error handler. If that leaves it unhandled, the process
+/// ends, as it does under UCX's own transports: its operations are lost, and it would wait for ever.
 ///
 /// # Safety
 /// `ep` is the live endpoint of `common` that failed.
 pub unsafe fn report(common: &Common, ep: uct_ep_h, Failure { peer, cause, repeat, .. }: Failure) {
-    let describe = |level| {
-        let (name, own) = (&common.device.info.name, common.address.identity);
+    let (name, own) = (&common.device.info.name, common.address.identity);
+    let message = format!("{name}: the endpoint from {own} to {peer} failed: {cause}");
+    let wanted = cause == Cause::Invalidated;
+    let goes_unheard =
+        !common.host.release.reports_unhandled_errors() && common.caller.is_ucp_without_error_handling();
+    // The cause goes before whatever the handler logs, or does to the process.
+    if !repeat {
+        let quiet = wanted || cause.is_routine() && !goes_unheard;
         log::limited(
             &common.errors,
             Topic::Failure(cause),
-            level,
-            format_args!("{name}: the endpoint from {own} to {peer} failed: {cause}"),
+            if quiet { common.failure_level } else { UCS_LOG_LEVEL_ERROR },
+            &message,
         );
-    };
-    // The cause goes before whatever the handler logs, or does to the process.
-    if !repeat {
-        describe(if cause.is_routine() { common.failure_level } else { UCS_LOG_LEVEL_ERROR });
     }
     // SAFETY: the caller's promise.
     let handled = unsafe {
@@ -33,7 +36,7 @@ pub unsafe fn report(common: &Common, ep: uct_ep_h, Failure { peer, cause, repea
             status::of_error(cause.error()),
         )
     };
-    if handled != UCS_OK && !repeat && cause.is_routine() && common.failure_level > UCS_LOG_LEVEL_ERROR {
-        describe(UCS_LOG_LEVEL_ERROR);
+    if handled != UCS_OK && !wanted {
+        log::fatal(common.host, &format!("{message}; the application does not handle this, so it ends here"));
     }
 }

@@ -13,6 +13,7 @@ use uct_abi::sys::*;
 use uct_abi::{Host, Table};
 
 use super::attributes::Limits;
+use super::caller::Caller;
 use super::endpoint::Inbox;
 use super::loans::Loans;
 use super::published::Published;
@@ -35,6 +36,7 @@ pub struct Common {
     pub origin: Origin,
     pub progressing: Cell<bool>,
     pub limits: Limits,
+    pub caller: Caller,
     pub loans: Loans,
     pub wakeup: Wakeup,
     pub host: &'static Host,

@@ -30,8 +30,15 @@ pub fn limited(limit: &RateLimit, topic: Topic, level: ucs_log_level_t, message:
     if let Some(host) = host_if_enabled(level)
         && let Some(text) = limit.admit(topic, message)
     {
-        dispatch(host, level, caller.file(), caller.line(), &text);
+        // A fatal message would end the process.
+        dispatch(host, level.max(UCS_LOG_LEVEL_ERROR), caller.file(), caller.line(), &text);
     }
+}
+
+/// Logs a message upon which UCX ends the process.
+#[track_caller]
+pub fn fatal(host: &Host, text: &str) {
+    dispatch(host, UCS_LOG_LEVEL_FATAL, Location::caller().file(), Location::caller().line(), text);
 }
 
 /// Whether `UCX_LOG_LEVEL` asks for a line for each operation.
@@ -56,8 +63,6 @@ fn host_if_enabled(level: ucs_log_level_t) -> Option<&'static Host> {
 fn dispatch(host: &Host, level: ucs_log_level_t, file: &str, line: u32, text: &str) {
     let c_string = |text: &str| CString::new(text.replace('\0', " ")).unwrap_or_default();
     let (file, text) = (c_string(file), c_string(text));
-    // A fatal message would end the process.
-    let level = level.max(UCS_LOG_LEVEL_ERROR);
     // SAFETY: the strings outlive the call, and the format takes exactly one.
     unsafe {
         let component = &raw mut (*host.variables.ucs_global_opts).log_component;

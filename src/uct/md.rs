@@ -2,16 +2,18 @@
 
 use std::ffi::{CStr, CString, c_char, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustc_hash::FxHashSet;
 use uct_abi::MdOps;
 use uct_abi::layout::*;
 use uct_abi::sys::*;
 
 use super::callbacks::fire;
 use super::component::{Plugin, RemoteKey};
+use super::environment::Environment;
 use super::status::{self, guard, run};
 use super::{c_name, log, rdma_core};
 use crate::efa::{Device, Error, Memory, Region};
@@ -30,8 +32,13 @@ pub struct Domain {
     base: Md,
     pub plugin: &'static Plugin,
     pub device: Arc<Device>,
+    pub environment: Environment,
+    /// UCP has room for it.
+    offered: bool,
     dmabuf: bool,
     errors: RateLimit,
+    /// The handles of refused deregistrations. UCP drops such a handle, and other callers try again.
+    refused: Mutex<FxHashSet<*mut Registration>>,
 }
 
 /// What a `uct_mem_h` points to.
@@ -39,8 +46,14 @@ pub struct Registration {
     pub region: Region,
     /// It was registered for remote puts or gets.
     remote: bool,
-    /// Its key has been packed for invalidation.
+    /// Its key has been packed for invalidation, or it is UCP's for rendezvous, which may invalidate
+    /// it before it has packed the key.
     revocable: AtomicBool,
+}
+
+/// The name that `UCX_NET_DEVICES` takes for a device.
+pub fn port_name(device: &str) -> String {
+    format!("{device}:1")
 }
 
 impl Domain {
@@ -51,9 +64,12 @@ impl Domain {
         unsafe { &*md.cast() }
     }
 
-    /// The name that `UCX_NET_DEVICES` takes.
     pub fn port_name(&self) -> String {
-        format!("{}:1", self.device.info.name)
+        port_name(&self.device.info.name)
+    }
+
+    fn refused(&self) -> MutexGuard<'_, FxHashSet<*mut Registration>> {
+        self.refused.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The device's name and its PCI directory, as UCX's topology functions take them.
@@ -63,6 +79,13 @@ impl Domain {
             CString::new(info.name.as_str()).ok()?,
             CString::new(info.pci_path.as_ref()?.as_os_str().as_bytes()).ok()?,
         ))
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: each is a box from `mem_reg`, and no handle is used once its domain has closed.
+        self.refused().drain().for_each(|handle| drop(unsafe { Box::from_raw(handle) }));
     }
 }
 
@@ -83,7 +106,23 @@ pub unsafe extern "C" fn open(
                 "{name}: GPU memory goes through the host, as the driver has neither dmabuf nor GPUDirect"
             );
         }
-        let domain = Domain { base, plugin, device, dmabuf, errors: RateLimit::default() };
+        let environment = plugin.environment()?;
+        let offered = plugin.nics.offer(&device, &environment);
+        if !offered {
+            tracing::info!(
+                "{name}: left to UCX's own transports, as UCP has no room for a second domain on it"
+            );
+        }
+        let domain = Domain {
+            base,
+            plugin,
+            device,
+            environment,
+            offered,
+            dmabuf,
+            errors: RateLimit::default(),
+            refused: Mutex::default(),
+        };
         // SAFETY: UCX passes an output.
         unsafe { *md = Box::into_raw(Box::new(domain)).cast() };
         Ok(UCS_OK)
@@ -109,7 +148,7 @@ pub unsafe extern "C" fn query_devices(
         let sys_device = position.unwrap_or(ucs_sys_device_t::MAX);
         let device =
             DeviceResource { name: c_name(&domain.port_name()), kind: UCT_DEVICE_TYPE_NET, sys_device };
-        domain.plugin.hand_over(vec![device], devices, count)
+        domain.plugin.hand_over(Vec::from_iter(domain.offered.then_some(device)), devices, count)
     })
 }
 
@@ -118,6 +157,7 @@ unsafe extern "C" fn query(md: *mut Md, attr: *mut MdAttr) -> ucs_status_t {
         // SAFETY: UCX passes our domain, and its whole attributes, which start as `MdAttr` does.
         let (domain, attr) = unsafe {
             (Domain::of(md).plugin.host.functions.uct_md_base_md_query)(attr);
+            Domain::of(md).plugin.host.require_registrable_memory(attr);
             (Domain::of(md), &mut *attr)
         };
         let info = &domain.device.info;
@@ -185,13 +225,15 @@ unsafe extern "C" fn mem_reg(
             )
         };
         let remote = flags & (UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET) != 0;
-        let only_read = flags & (UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT) == 0;
+        let hidden = flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0;
+        // Rendezvous offers a send buffer to the peer by asking, quietly, for every kind of access.
+        let only_read = flags & (UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT) == 0
+            || hidden && flags & UCT_MD_MEM_ACCESS_REMOTE_GET != 0;
         let region = register(true).or_else(|error| match error.problem.errno() {
             Some(libc::EFAULT) if only_read => register(false),
             _ => Err(error),
         });
         let region = region.map_err(|error| {
-            let hidden = flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0;
             log::limited(
                 &domain.errors,
                 Topic::Registration,
@@ -203,7 +245,7 @@ unsafe extern "C" fn mem_reg(
         // SAFETY: UCX passes an output.
         unsafe {
             *memh =
-                Box::into_raw(Box::new(Registration { region, remote, revocable: AtomicBool::new(false) }))
+                Box::into_raw(Box::new(Registration { region, remote, revocable: AtomicBool::new(hidden) }))
                     .cast()
         };
         Ok(UCS_OK)
@@ -211,21 +253,25 @@ unsafe extern "C" fn mem_reg(
 }
 
 /// Each registration is a region of its own, so deregistering it is all that invalidation takes.
-unsafe extern "C" fn mem_dereg(_md: *mut Md, params: *const DeregParams) -> ucs_status_t {
-    // SAFETY: the mask says which parameters are set, and a handle is a box from `mem_reg`.
+/// That happens even where UCT has the call refused, since a key must not outlive its buffer.
+unsafe extern "C" fn mem_dereg(md: *mut Md, params: *const DeregParams) -> ucs_status_t {
+    // SAFETY: UCX passes our domain, the mask says which parameters are set, and a handle is a box
+    // from `mem_reg` that nothing else uses during this call.
     run(|| unsafe {
         let has = |field| (*params).field_mask & field != 0;
-        let registration = has(DeregParams::MEMH).then(|| (*params).memh.cast::<Registration>());
-        let registration = registration.filter(|pointer| !pointer.is_null()).ok_or(UCS_ERR_INVALID_PARAM)?;
+        let handle = has(DeregParams::MEMH).then(|| (*params).memh.cast::<Registration>());
+        let handle = handle.filter(|pointer| !pointer.is_null()).ok_or(UCS_ERR_INVALID_PARAM)?;
+        (*handle).region.revoke();
         let mut completion = None;
         if has(DeregParams::FLAGS) && (*params).flags & DeregParams::FLAG_INVALIDATE != 0 {
-            let given = has(DeregParams::COMPLETION).then(|| (*params).comp).filter(|comp| !comp.is_null());
-            if !(*registration).revocable.load(Relaxed) {
-                return Err(if (*registration).remote { UCS_ERR_INVALID_PARAM } else { UCS_ERR_UNSUPPORTED });
+            completion = has(DeregParams::COMPLETION).then(|| (*params).comp).filter(|comp| !comp.is_null());
+            if completion.is_none() || !(*handle).revocable.load(Relaxed) {
+                Domain::of(md).refused().insert(handle);
+                return Err(if (*handle).remote { UCS_ERR_INVALID_PARAM } else { UCS_ERR_UNSUPPORTED });
             }
-            completion = Some(given.ok_or(UCS_ERR_INVALID_PARAM)?);
         }
-        drop(Box::from_raw(registration));
+        Domain::of(md).refused().remove(&handle);
+        drop(Box::from_raw(handle));
         // It is on the caller's stack, so it fires before we return.
         if let Some(completion) = completion {
             fire(completion, UCS_OK);

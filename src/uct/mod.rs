@@ -6,25 +6,30 @@
 
 mod am;
 mod attributes;
+mod built_in;
 mod callbacks;
+mod caller;
 mod component;
 mod config;
+mod costs;
 mod endpoint;
 mod entry;
+mod environment;
 mod failure;
 mod iface;
 mod loans;
 mod log;
 mod md;
+mod nics;
 mod observed;
 mod open;
 mod ops;
 mod published;
 mod rdma_core;
 mod reach;
+mod refusal;
 mod rma;
 mod settings;
-mod stats;
 mod status;
 mod vfs;
 

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use uct_abi::Host;
 use uct_abi::layout::{BaseEp, BaseIface};
+use uct_abi::stats::*;
 use uct_abi::sys::*;
 
-use super::stats::*;
 use super::{am, array, bytes, endpoint, iface, log, rma};
 use crate::efa::DataPath;
 

@@ -12,6 +12,7 @@ use uct_abi::layout::{BaseIface, IfaceConfig, Md};
 use uct_abi::sys::*;
 
 use super::attributes::Limits;
+use super::caller::Caller;
 use super::config::Config;
 use super::endpoint::Inbox;
 use super::iface::{Common, Iface};
@@ -87,7 +88,9 @@ impl Opening<'_> {
             identity,
             segment: device.info.max_segment,
             capabilities: self.options.capabilities() & device.info.capabilities,
-            generation: device.info.series(),
+            served: self.options.capabilities() & device.info.served,
+            series: device.info.series(),
+            features: self.domain.environment.features(),
         };
         // SAFETY: the parameters are UCX's. Only the core drives the port, with settings from the pair's plan,
         // and UCT binds its users to leave an operation's memory alone until the operation completes.
@@ -137,6 +140,8 @@ impl Opening<'_> {
             origin: domain.device.origin(),
             progressing: Cell::new(false),
             limits,
+            // SAFETY: the caller's promise.
+            caller: Caller::new(unsafe { (*self.params).field_mask }, &domain.environment),
             loans: loans.for_interface::<Q>(limits.message),
             wakeup,
             host,

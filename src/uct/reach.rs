@@ -8,9 +8,8 @@ use uct_abi::sys::*;
 use super::endpoint::Ep;
 use super::iface::Common;
 use super::status::guard;
-use super::{array, log};
+use super::{array, refusal};
 use crate::proto::address::{self, Address, DEVICE_LEN, INTERFACE_LEN, Unreachable};
-use crate::rate_limit::Topic;
 
 /// A packed address, whose length UCX does not always give.
 #[derive(Clone, Copy)]
@@ -79,10 +78,13 @@ pub unsafe extern "C" fn is_reachable(iface: uct_iface_h, params: *const Reachab
     // SAFETY: UCX passes our interface, and parameters of which the mask says which are set.
     guard(0, || unsafe {
         let common = Common::of(iface);
+        let device =
+            packed!(params, device_addr if P::DEVICE_ADDR, device_addr_length if P::DEVICE_ADDR_LENGTH);
         let peer = unpack(
-            packed!(params, device_addr if P::DEVICE_ADDR, device_addr_length if P::DEVICE_ADDR_LENGTH),
+            device,
             packed!(params, iface_addr if P::IFACE_ADDR, iface_addr_length if P::IFACE_ADDR_LENGTH),
         );
+        peer.iter().for_each(refusal::note_peer);
         let same_device_only = (*params).field_mask & P::SCOPE != 0 && (*params).scope == P::SCOPE_DEVICE;
         let reason = match peer
             .and_then(|peer| common.address.check_reachable(&peer, common.limits.segment).map(|()| peer))
@@ -92,13 +94,7 @@ pub unsafe extern "C" fn is_reachable(iface: uct_iface_h, params: *const Reachab
             }
             Ok(_) => return 1,
             Err(reason) => {
-                let name = &common.device.info.name;
-                log::limited(
-                    &common.errors,
-                    Topic::Unreachable,
-                    UCS_LOG_LEVEL_DIAG,
-                    format_args!("{name}: a peer is unreachable: {reason}"),
-                );
+                refusal::explain(common, reason, device.first(device.length.unwrap_or(0)));
                 reason.to_string()
             }
         };

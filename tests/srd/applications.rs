@@ -139,6 +139,20 @@ fn every_pair_of_profiles_works_or_names_the_setting_that_makes_it_work() {
     }
 }
 
+/// `tests/releases/compat.sh` gives the second host an rdma-core that does not know of RDMA write.
+#[test]
+fn a_side_is_written_to_whatever_its_rdma_core() {
+    Setup::hosts(2).profile(Profile::V2).set("UCX_MODULES", "^ib,efa,rdmacm").run(|| {
+        let path = std::env::var_os("SRD_TEST_PEER_LIBRARY_PATH").unwrap_or_else(library_path);
+        both_sides(Process::on(1).set("LD_LIBRARY_PATH", path), tag_and_one_sided);
+        let [first, second] = [0, 1].map(|host| fabric().host_counters(host));
+        assert!(
+            first.write_bytes > 0 && first.read_bytes > 0 && second.read_bytes > 0,
+            "{first:?} {second:?}"
+        );
+    });
+}
+
 #[test]
 fn many_small_messages_keep_their_order() {
     Setup::hosts(2).on_both_paths(|| {

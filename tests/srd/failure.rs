@@ -240,19 +240,6 @@ fn an_error_after_delivery_never_delivers_twice() {
 }
 
 #[test]
-fn without_a_handler_a_lost_peer_is_an_error_and_not_an_abort() {
-    Setup::new().run(|| {
-        let a =
-            Node::open(&device(0), &IfaceParams { no_error_handler: true, ..Default::default() }).unwrap();
-        let (sender, done) = (a.connected(&Node::new(1), 0), Completion::default());
-        post(|| sender.try_send(Am::Zcopy, 100, Some(&done)));
-        expect_lost_peer(finish(&done));
-        settle();
-        assert!(expect_log(&["efa_0"]).iter().any(|line| line.level == Level::Error));
-    });
-}
-
-#[test]
 fn invalidating_fails_one_endpoint_from_progress() {
     Setup::new().on_both_paths(|| {
         let (rig, done) = (Rig::new(4096), Completion::default());

@@ -20,7 +20,9 @@ fn expect_providers(component: &str) {
 fn the_plugin_alone_serves_srd() {
     expect_providers("srd");
     expect_providers("srd");
-    assert_eq!(uct::components().unwrap().iter().filter(|component| component.name == "srd").count(), 1);
+    let names: Vec<_> = uct::components().unwrap().iter().map(|component| component.name.clone()).collect();
+    let ours: Vec<_> = (0..names.len()).filter(|&index| names[index] == "srd").collect();
+    assert!(ours.len() == 2 && !names[..ours[1]].contains(&"ib".into()), "{names:?}");
     talk(&App::new(), &App::new());
 }
 
@@ -114,13 +116,17 @@ fn without_rdma_core_ucx_carries_on() {
     });
 }
 
-/// Copies libefa with these functions renamed, so that they cannot be found.
+/// Renames a symbol of a library, so that it cannot be found.
+fn hide(image: &mut [u8], symbol: &str) {
+    let name = format!("\0{symbol}\0");
+    let start = image.windows(name.len()).position(|window| window == name.as_bytes()).expect(symbol);
+    image[start + 1] = b'_';
+}
+
+/// Copies libefa without these functions.
 fn libefa_without(functions: &[&str], directory: &Path) -> PathBuf {
     let mut image = fs::read(installed("libefa.so.1")).unwrap();
-    for name in functions.iter().map(|function| format!("\0efadv_{function}\0")) {
-        let start = image.windows(name.len()).position(|window| window == name.as_bytes()).expect(&name);
-        image[start + 1] = b'_';
-    }
+    functions.iter().for_each(|function| hide(&mut image, &format!("efadv_{function}")));
     let path = directory.join("libefa.so.1");
     fs::write(&path, image).unwrap();
     path
@@ -159,16 +165,76 @@ fn an_older_libefa_is_used_as_far_as_it_goes() {
     }
 }
 
+/// Lists the components of a UCX with this source for libucp, and one symbol hidden. Returns the output.
+fn in_a_changed_ucx(libucp: &str, renamed: Option<&str>, unknown_ucx: &str) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    let place = |name| directory.path().join(name);
+    let mut image = fs::read(installed("libuct.so.0")).unwrap();
+    if let Some(symbol) = renamed {
+        hide(&mut image, symbol);
+    }
+    fs::write(place("libuct.so.0"), image).unwrap();
+    fs::write(place("ucp.c"), libucp).unwrap();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-Wl,--no-as-needed", "-o"]);
+    assert!(compiler.args(["libucp.so.0", "ucp.c", "libuct.so.0"].map(place)).status().unwrap().success());
+    fs::write(place("main.c"), LIST_COMPONENTS).unwrap();
+    assert!(
+        Command::new("cc")
+            .arg("-o")
+            .args(["list", "main.c"].map(place))
+            .arg("-ldl")
+            .status()
+            .unwrap()
+            .success()
+    );
+    let path =
+        env::join_paths([directory.path().into()].into_iter().chain(env::split_paths(&library_path())));
+    let mut list = Command::new(place("list"));
+    list.env("LD_LIBRARY_PATH", path.unwrap())
+        .env("LD_PRELOAD", plugin())
+        .env("UCX_MODULES", "^ib,efa,rdmacm");
+    let output = list.env("UCX_SRD_UNKNOWN_UCX", unknown_ucx).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+}
+
+/// A component starts with its name.
+const LIST_COMPONENTS: &str = r#"
+#include <dlfcn.h>
+#include <stdio.h>
+int main(void) {
+    char **components;
+    unsigned count;
+    if (!dlopen("libucp.so.0", RTLD_LAZY | RTLD_GLOBAL)) return 1;
+    signed char (*query)(char ***, unsigned *) = dlsym(dlopen(0, RTLD_LAZY), "uct_query_components");
+    if (query(&components, &count)) return 2;
+    while (count--) printf("<%s>", components[count]);
+}"#;
+
 #[test]
-fn a_job_that_mixes_in_the_built_in_srd_is_unreachable_on_both_sides() {
+fn it_stays_out_of_a_ucx_whose_layouts_it_would_have_to_guess() {
+    let calling_itself =
+        |minor| format!("void ucp_get_version(int *a, int *b, int *c) {{ *a = 1, *b = {minor}, *c = 0; }}");
+    let known = in_a_changed_ucx(&calling_itself(22), None, "");
+    assert!(known.contains("<srd>") && !known.contains("stays out"), "{known}");
+    // Without its newest function, 1.22 has the symbols of 1.21 and its own order of the tables.
+    for (minor, renamed, cause) in
+        [(24, None, "1.24 is newer"), (22, Some("uct_ep_put_sgl_zcopy"), "symbols of UCX 1.21")]
+    {
+        let refused = in_a_changed_ucx(&calling_itself(minor), renamed, "");
+        let said = ["stays out", cause, "UCX_SRD_UNKNOWN_UCX=try", "<self>"];
+        assert!(said.iter().all(|it| refused.contains(it)) && !refused.contains("<srd>"), "{refused}");
+        assert!(in_a_changed_ucx(&calling_itself(minor), renamed, "Try").contains("<srd>"));
+    }
+}
+
+#[test]
+fn a_list_without_srd_keeps_ucxs_datagrams() {
     Setup::hosts(2).run(|| {
-        both_sides(Process::on(1).preload(&[]), |link| {
-            assert_eq!(providers()[0].0, ["srd", "ib"][this_host()]);
-            let worker = ucp::Worker::new(&ucp::Context::new(FEATURES, &[]).unwrap()).unwrap();
-            let error = worker.connect(&link.swap(worker.address().unwrap()), ErrorMode::None).err().unwrap();
-            assert_eq!(error.status(), Some(Status::UNREACHABLE));
-            expect_log(&[["built-in", "no active messages transport"][this_host()]]);
-            link.meet();
-        });
+        for (list, devices) in [(None, 0), (Some("srd,sm"), 0), (Some("^srd"), 1), (Some("ud"), 1)] {
+            choose_transports(list);
+            assert_eq!(uct::devices("ud_verbs").unwrap().len(), devices, "{list:?}");
+        }
     });
 }

@@ -3,6 +3,7 @@
 mod harness;
 
 mod applications;
+mod choices;
 mod churn;
 mod cost;
 mod descriptors;
@@ -21,10 +22,13 @@ mod pending;
 mod pressure;
 mod rails;
 mod recovery;
+mod registration;
 mod rma;
+mod rollout;
 mod scatter;
 mod settings;
 mod teardown;
 mod threads;
+mod unhandled;
 mod wakeup;
 mod zero_copy;

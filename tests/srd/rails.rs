@@ -8,8 +8,7 @@ use std::collections::BTreeSet;
 const SIZE: usize = 4 << 20;
 
 fn many_nics() -> Setup {
-    let setup =
-        Setup::new().free_running().set("UCX_MAX_COMPONENT_MDS", "32").set("UCX_SRD_RX_QUEUE_LEN", "32");
+    let setup = Setup::new().free_running().set("UCX_SRD_RX_QUEUE_LEN", "32");
     setup.fabric(|config| config.hosts.iter_mut().for_each(|host| host.nics = 32))
 }
 
@@ -45,6 +44,43 @@ fn each_nic_reports_its_position_cpus_and_speed() {
             }
         });
     }
+}
+
+/// Checks how many NICs the plugin serves, and on how many domains a worker opens an interface and
+/// registers a buffer.
+fn expect_domains(setup: Setup, list: Option<&str>, settings: &[(&str, &str)], served: usize, domains: u64) {
+    let settings =
+        settings.iter().map(|&(name, value)| (name.into(), value.into())).collect::<Vec<(String, String)>>();
+    setup.run_with(
+        (list.map(String::from), settings, served, domains),
+        |(list, settings, served, domains)| {
+            choose_transports(list.as_deref());
+            let settings: Vec<_> =
+                settings.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+            let app = App::of(ucp::Worker::new(&ucp::Context::new(FEATURES, &settings).unwrap()).unwrap());
+            let (before, _mapped) = (fabric().counters(), app.map(&Buffer::new(4096)));
+            let found =
+                (served_interfaces().len(), before.queue_pairs, fabric().counters().regions - before.regions);
+            assert_eq!(found, (served, domains, domains), "{list:?} {settings:?}");
+        },
+    );
+}
+
+#[test]
+fn every_nic_has_one_domain_unless_the_user_asks_otherwise() {
+    let many = || many_nics().set("UCX_IB_RX_QUEUE_LEN", "64");
+    // NIXL raises the limit in its own code.
+    let as_nixl = [("MAX_COMPONENT_MDS", "32")];
+    expect_domains(Setup::hosts(2), None, &[], 1, 1);
+    expect_domains(Setup::hosts(2), Some("srd,ud"), &[], 1, 2);
+    expect_domains(many(), None, &[], 32, 32);
+    expect_domains(many(), Some("^tcp"), &as_nixl, 32, 32);
+    expect_domains(many().set("UCX_MAX_COMPONENT_MDS", "4"), None, &[], 4, 4);
+    expect_domains(many(), Some("srd,ud_v"), &[], 16, 32);
+    // More than 64 domains would overrun UCP's tables.
+    let keeping = || many().set("UCX_SRD_BUILTIN", "keep");
+    expect_domains(keeping(), None, &as_nixl, 16, 48);
+    expect_domains(keeping(), None, &[("NET_DEVICES", "efa_30:1,efa_31:1")], 2, 4);
 }
 
 #[test]

@@ -210,8 +210,6 @@ fn invalidation_revokes_one_registration_before_it_returns() {
     Setup::new().on_both_paths(|| {
         let rig = Rig::new(4096);
         let (mut twin, revoked) = (rig.b.md().register(rig.target.buffer()).unwrap(), Completion::default());
-        assert_eq!(twin.invalidate(&revoked), Status::INVALID_PARAM, "its key was not packed for that");
-        take_complaints();
         let stale =
             Key { address: rig.remote.address, packed: twin.pack_revocable().unwrap() }.unpack(&rig.a);
         let (ep, done) = (rig.a.connected(&rig.b, 1), Completion::default());

@@ -1,6 +1,6 @@
 //! One copy of UCX in the process.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 use std::ptr;
@@ -8,8 +8,9 @@ use std::ptr;
 use libloading::os::unix::Library;
 
 use crate::layout::*;
+use crate::list::members;
 use crate::sys::*;
-use crate::{Release, Table, loader};
+use crate::{Doubt, Release, Table, loader};
 
 /// Why the plugin cannot work in a copy of UCX.
 #[derive(Debug, thiserror::Error)]
@@ -85,6 +86,9 @@ symbols! {
         ucs_vfs_obj_add_ro_file:
             unsafe extern "C" fn(*mut c_void, ucs_vfs_file_read_cb_t, *mut c_void, u64, *const c_char, ...) -> Status,
         ucs_string_buffer_appendf: unsafe extern "C" fn(*mut ucs_string_buffer_t, *const c_char, ...),
+        ucs_config_parser_fill_opts:
+            unsafe extern "C" fn(*mut c_void, *mut ucs_config_global_list_entry_t, *const c_char, c_int) -> Status,
+        ucs_config_parser_release_opts: unsafe extern "C" fn(*mut c_void, *mut ucs_config_field_t),
         ucs_config_sscanf_table: Read,
         ucs_config_clone_table: Duplicate,
         ucs_config_release_table: Dispose,
@@ -151,8 +155,17 @@ impl Host {
         Ok(Self { path: path.into(), release, has_stats, functions, variables, library })
     }
 
-    /// The version of the libucp that uses this libuct, if one is loaded and is newer than any known.
-    pub fn unknown_ucp_version(&self) -> Option<(u32, u32)> {
+    /// Why its layouts may not be those of its [`Host::release`].
+    pub fn doubt(&self) -> Option<Doubt> {
+        self.release.doubt(|name| self.exports(name), self.ucp_version())
+    }
+
+    pub(crate) fn exports(&self, name: &str) -> bool {
+        loader::symbol(&self.library, name).is_some()
+    }
+
+    /// The version of the libucp that uses this libuct, if one is loaded.
+    fn ucp_version(&self) -> Option<(u32, u32)> {
         let ours = loader::symbol(&self.library, "uct_component_query");
         let mut libraries =
             loader::loaded("libucp").into_iter().filter_map(|path| loader::reopen(path.as_os_str()));
@@ -164,7 +177,7 @@ impl Host {
                 &mut major, &mut minor, &mut patch,
             );
         }
-        ((major, minor) > (1, Release::LATEST as u32)).then_some((major, minor))
+        Some((major, minor))
     }
 
     /// The parent for an interface's statistics when its caller names none.
@@ -188,6 +201,15 @@ impl Host {
 }
 
 impl Component {
+    /// Whether a component has this name.
+    ///
+    /// # Safety
+    /// `component` is registered.
+    pub unsafe fn is_named(component: *const Self, name: &str) -> bool {
+        // SAFETY: the caller's promise, and the name is terminated.
+        unsafe { CStr::from_ptr((&raw const (*component).name).cast()) }.to_bytes() == name.as_bytes()
+    }
+
     /// The transports of a component.
     ///
     /// # Safety
@@ -196,12 +218,4 @@ impl Component {
         // SAFETY: the list links transports by their `list`.
         unsafe { members(&raw mut (*component).tl_list, offset_of!(Transport, list)) }
     }
-}
-
-/// # Safety
-/// `head` heads a circular list whose links are at `offset` in a `T`.
-unsafe fn members<T>(head: *mut ucs_list_link_t, offset: usize) -> impl Iterator<Item = *mut T> {
-    // SAFETY: the caller's promise.
-    let links = std::iter::successors(Some(head), |&link| Some(unsafe { (*link).next }));
-    links.skip(1).take_while(move |&link| link != head).map(move |link| link.wrapping_byte_sub(offset).cast())
 }

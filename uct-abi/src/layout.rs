@@ -33,11 +33,14 @@ pub struct Component {
     pub md_vfs_init: unsafe extern "C" fn(*mut Md),
 }
 
+/// Lists the devices that a transport has in a memory domain.
+pub type QueryDevices = unsafe extern "C" fn(*mut Md, *mut *mut DeviceResource, *mut c_uint) -> ucs_status_t;
+
 /// `uct_tl_t`.
 #[repr(C)]
 pub struct Transport {
     pub name: [c_char; 10],
-    pub query_devices: unsafe extern "C" fn(*mut Md, *mut *mut DeviceResource, *mut c_uint) -> ucs_status_t,
+    pub query_devices: QueryDevices,
     pub iface_open: unsafe extern "C" fn(
         *mut Md,
         uct_worker_h,
@@ -226,6 +229,11 @@ impl PerfAttr {
     pub const OPERATION: u64 = 1 << 0;
     /// The bit of `send_pre_overhead`. Each later field has the next bit.
     pub const FIRST_OUTPUT: u64 = 1 << 5;
+
+    /// The bit of `max_inflight_eps`, which `path_bandwidth` has moved.
+    pub const fn max_inflight_eps(release: crate::Release) -> u64 {
+        if matches!(release, crate::Release::V1_18) { 1 << 10 } else { 1 << 11 }
+    }
 }
 
 /// Values of `uct_ep_operation_t`.
@@ -306,6 +314,7 @@ pub const FACTS: &[(&str, u64)] = facts! {
     "UCT_EP_IS_CONNECTED_FIELD_IFACE_ADDR" = ConnectedParams::IFACE_ADDR,
     "UCT_PERF_ATTR_FIELD_OPERATION" = PerfAttr::OPERATION,
     "UCT_PERF_ATTR_FIELD_SEND_PRE_OVERHEAD" = PerfAttr::FIRST_OUTPUT,
+    "UCT_PERF_ATTR_FIELD_MAX_INFLIGHT_EPS" = PerfAttr::max_inflight_eps(crate::Release::LATEST),
     "UCT_EP_OP_AM_SHORT" = operation::AM_SHORT,
     "UCT_EP_OP_AM_BCOPY" = operation::AM_BCOPY,
     "UCT_EP_OP_AM_ZCOPY" = operation::AM_ZCOPY,

@@ -4,15 +4,18 @@
 //! private types, and a [`Host`] is one copy of UCX in the process: its release, its functions, and
 //! the tables in the shape that it expects.
 
+pub mod config;
 mod host;
 pub mod layout;
+pub mod list;
 pub mod loader;
 mod release;
+pub mod stats;
 mod tables;
 
 pub use host::{Functions, Host, HostError};
-pub use release::Release;
-pub use tables::{InternalOps, MdOps, PerfEstimate, RkeyUnpack, Table};
+pub use release::{Doubt, Release};
+pub use tables::{Bandwidth, InternalOps, MdOps, PerfEstimate, RkeyUnpack, Table};
 
 /// UCX's public types and constants.
 #[allow(warnings, missing_docs, clippy::all, clippy::undocumented_unsafe_blocks)]

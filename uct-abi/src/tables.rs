@@ -157,6 +157,15 @@ unsafe extern "C" fn unpack_with_params<U: RkeyUnpack>(
     unsafe { unpack::<U>(component, packed, rkey, handle) }
 }
 
+/// A bandwidth, in bytes per second.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Bandwidth {
+    /// Each process has all of it.
+    Dedicated(f64),
+    /// UCP divides it by the number of processes on the host.
+    Shared(f64),
+}
+
 /// What an operation costs, in seconds and bytes per second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PerfEstimate {
@@ -166,19 +175,36 @@ pub struct PerfEstimate {
     pub send_post_overhead: f64,
     /// Receiver's time.
     pub recv_overhead: f64,
-    /// Shared by the processes on a host.
-    pub bandwidth: f64,
+    /// Bytes per second.
+    pub bandwidth: Bandwidth,
     /// One way.
     pub latency: f64,
 }
 
 impl Host {
+    /// Tells UCP to keep from the domain any memory that cannot be registered, where it knows of such.
+    ///
+    /// # Safety
+    /// `attr` points to this host's whole `uct_md_attr_v2_t`.
+    pub unsafe fn require_registrable_memory(&self, attr: *mut MdAttr) {
+        const REGISTRABLE: u8 = 1 << 0;
+        // The field, `required_mem_flags`, came with this function.
+        if self.exports("uct_md_mem_query_v2") {
+            // SAFETY: it is the first after those of `MdAttr`.
+            unsafe { attr.add(1).cast::<u8>().write(REGISTRABLE) };
+        }
+    }
+
     /// Fills the fields of a `uct_perf_attr_t` that its mask asks for.
     ///
     /// # Safety
     /// `attr` points to this host's whole `uct_perf_attr_t`.
     pub unsafe fn fill_perf_attr(&self, attr: *mut PerfAttr, estimate: &PerfEstimate) {
-        let bandwidth = [0f64.to_bits(), estimate.bandwidth.to_bits()];
+        let bandwidth = match estimate.bandwidth {
+            Bandwidth::Dedicated(rate) => [rate, 0.0],
+            Bandwidth::Shared(rate) => [0.0, rate],
+        }
+        .map(f64::to_bits);
         let path_bandwidth = Some(&bandwidth[..]).filter(|_| self.release >= Release::V1_19);
         let outputs: [Option<&[u64]>; 8] = [
             Some(&[estimate.send_pre_overhead.to_bits()]),

@@ -35,8 +35,14 @@ impl Node {
         model: &Rc<RefCell<Model>>,
         clock: &Rc<Cell<Duration>>,
     ) -> Self {
-        let address =
-            Address { identity, segment: SEGMENT, capabilities: Capabilities::all(), generation: 2 };
+        let address = Address {
+            identity,
+            segment: SEGMENT,
+            capabilities: Capabilities::all(),
+            served: Capabilities::all(),
+            series: 2,
+            features: crate::proto::address::Features::all(),
+        };
         let nic = SimNic {
             rings: Rings::default(),
             handles: Handles::new(scenario.handles),

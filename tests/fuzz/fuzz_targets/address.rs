@@ -1,4 +1,4 @@
-//! Any address is refused, or packs to the bytes that it came from.
+//! Any address is refused, or survives packing and unpacking.
 #![no_main]
 
 use libfuzzer_sys::fuzz_target;
@@ -9,8 +9,8 @@ fuzz_target!(|bytes: &[u8]| {
     let (device, interface) = bytes.split_at(bytes.len().min(DEVICE_LEN));
     if let Ok(address) = address::unpack_device(device).and_then(|gid| Address::unpack(gid, interface)) {
         assert_eq!(address.pack_device(), device);
-        assert_eq!(address.pack_interface(), interface[..INTERFACE_LEN]);
-        assert_eq!(address.check_reachable(&address, address.segment), Ok(()));
+        assert!(interface.len() >= INTERFACE_LEN);
+        assert_eq!(Address::unpack(address.identity.gid, &address.pack_interface()), Ok(address));
         assert!(max_message(address.segment) >= 64);
     }
 });

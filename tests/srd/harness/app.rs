@@ -34,6 +34,11 @@ impl App {
         let interfaces = served_interfaces();
         assert!(!interfaces.is_empty(), "the plugin serves no interface");
         interfaces.iter().for_each(|directory| node::expect_plugin(directory));
+        Self::on_any_transport(worker)
+    }
+
+    /// For a test that says itself which srd it runs on.
+    pub fn on_any_transport(worker: Worker) -> Self {
         let driven = worker.clone();
         Self { driver: Driver::new(move || driven.progress()), worker }
     }
@@ -57,7 +62,7 @@ impl App {
 }
 
 /// The VFS directories of the plugin's interfaces.
-fn served_interfaces() -> Vec<String> {
+pub fn served_interfaces() -> Vec<String> {
     let served = |directory: &String| vfs::list(&format!("{directory}/srd")).is_ok();
     vfs::interfaces().unwrap().into_iter().filter(served).collect()
 }
@@ -98,4 +103,37 @@ pub fn both_sides(other: Process, body: fn(&Link)) {
     let peer = other.spawn_with(process::Body::new(body), |body| body.get()(&Link::parent()));
     body(&peer);
     peer.join();
+}
+
+/// Sets `UCX_TLS`, or unsets it as a user would have it. Processes started later inherit that.
+pub fn choose_transports(list: Option<&str>) {
+    // SAFETY: no other thread of this process reads the environment yet.
+    unsafe {
+        list.map_or_else(|| std::env::remove_var("UCX_TLS"), |list| std::env::set_var("UCX_TLS", list))
+    };
+}
+
+/// Sends a message of `len` bytes each way, while the other process does the same.
+pub fn swap_messages(worker: &Worker, ep: &Ep, len: usize) {
+    let (source, sink) = (patterned(1, len), Buffer::new(len));
+    [worker.tag_recv(sink.all(), 1, !0), ep.tag_send(source.all(), 1)].into_iter().for_each(complete);
+    expect_bytes(&sink.to_vec(), &pattern(1, len));
+}
+
+impl Setup {
+    /// Runs a `body` that must end its process, and returns how it ended and the last of its output.
+    pub fn last_words(&self, body: fn()) -> String {
+        self.try_run(process::Body::new(body), |body| body.get()()).expect_err("the process lived on")
+    }
+
+    /// As [`Setup::output`], for a body that takes an argument.
+    pub fn output_with<A: Argument>(&self, argument: A, body: fn(A)) -> String {
+        self.try_run(argument, body).unwrap_or_else(|failure| panic!("{failure}"))
+    }
+}
+
+/// The minor version of the UCX that the tests' processes load.
+pub fn ucx_release() -> u32 {
+    let output = Setup::hosts(2).output(|| println!("<{}>", ucx_client::version().unwrap().1));
+    output.split(['<', '>']).nth(1).unwrap().parse().unwrap()
 }

@@ -39,6 +39,27 @@ impl Context {
         self.raw
     }
 
+    /// Has UCP allocate memory, which peers on this host can then map.
+    pub fn allocate(&self, length: usize) -> Result<Allocation> {
+        let field_mask = (sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH | sys::UCP_MEM_MAP_PARAM_FIELD_FLAGS).into();
+        let params = sys::ucp_mem_map_params {
+            field_mask,
+            length,
+            flags: sys::UCP_MEM_MAP_ALLOCATE,
+            ..Default::default()
+        };
+        let mut attr =
+            sys::ucp_mem_attr { field_mask: sys::UCP_MEM_ATTR_FIELD_ADDRESS.into(), ..Default::default() };
+        let mut raw = ptr::null_mut();
+        // SAFETY: the parameters name no memory of ours, and the handle is the one just made.
+        unsafe {
+            api().ucp_mem_map(self.raw, &params, &mut raw).check("ucp_mem_map")?;
+            let handle = Handle { raw, context: self.clone() };
+            api().ucp_mem_query(raw, &mut attr).check("ucp_mem_query")?;
+            Ok(Allocation { address: attr.address as u64, packed_key: handle.pack()?, _handle: handle })
+        }
+    }
+
     /// Registers a buffer with every memory domain that takes it.
     pub fn map(&self, buffer: &Buffer) -> Result<Memory> {
         let params = sys::ucp_mem_map_params {
@@ -50,21 +71,20 @@ impl Context {
         let mut raw = ptr::null_mut();
         // SAFETY: the result keeps the buffer mapped.
         unsafe { api().ucp_mem_map(self.raw, &params, &mut raw) }.check("ucp_mem_map")?;
-        Ok(Memory { raw, context: self.clone(), buffer: buffer.clone() })
+        Ok(Memory { handle: Handle { raw, context: self.clone() }, buffer: buffer.clone() })
     }
 }
 
 /// A mapped [`Buffer`]. Drop it only when no request uses it.
 pub struct Memory {
-    raw: sys::ucp_mem_h,
-    context: Context,
+    handle: Handle,
     buffer: Buffer,
 }
 
 impl Memory {
     /// UCX's handle.
     pub fn raw(&self) -> sys::ucp_mem_h {
-        self.raw
+        self.handle.raw
     }
 
     /// The memory.
@@ -76,11 +96,31 @@ impl Memory {
     /// A range that carries this registration, so that UCP does not look one up.
     #[inline]
     pub fn span(&self, range: Range<usize>) -> Span<'_> {
-        Span { memh: self.raw, ..self.buffer.span(range) }
+        Span { memh: self.handle.raw, ..self.buffer.span(range) }
     }
 
     /// The remote key, packed for a peer.
     pub fn pack(&self) -> Result<Vec<u8>> {
+        self.handle.pack()
+    }
+}
+
+/// Memory that UCP has allocated, for peers to read and write.
+pub struct Allocation {
+    /// Its first byte.
+    pub address: u64,
+    /// Its remote key, packed for a peer.
+    pub packed_key: Vec<u8>,
+    _handle: Handle,
+}
+
+struct Handle {
+    raw: sys::ucp_mem_h,
+    context: Context,
+}
+
+impl Handle {
+    fn pack(&self) -> Result<Vec<u8>> {
         let (mut start, mut len) = (ptr::null_mut(), 0);
         // SAFETY: the packed bytes are copied before they are released.
         unsafe {
@@ -92,7 +132,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: unmapped once, while its context lives.
         unsafe { api().ucp_mem_unmap(self.context.raw, self.raw) };

@@ -6,7 +6,7 @@ mod listener;
 mod request;
 mod worker;
 
-pub use context::{Context, Memory};
+pub use context::{Allocation, Context, Memory};
 pub use ep::{Ep, ErrorMode, Rkey, Sgl};
 pub use listener::Listener;
 pub use request::Request;

@@ -123,7 +123,7 @@ impl Region {
         Ok(packed)
     }
 
-    /// Deregisters the region and revokes its remote key. On an error it stays registered.
+    /// Deregisters the region and revokes its remote key. On an error the handle stays.
     pub fn invalidate(&mut self, done: &Completion) -> Status {
         done.expect_one(|comp| self.deregister(comp))
     }

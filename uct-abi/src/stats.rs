@@ -1,22 +1,7 @@
 //! UCX's own counters, which a host built with `--enable-stats` has.
+#![allow(missing_docs, reason = "the counters are UCX's, under UCX's names")]
 
-use std::ffi::{c_char, c_uint};
-
-use uct_abi::sys::*;
-
-/// The start of `ucs_stats_class_t`.
-#[repr(C)]
-struct Class {
-    name: *const c_char,
-    counters: c_uint,
-}
-
-/// `ucs_stats_node_t`, which its counters follow.
-#[repr(C)]
-struct Node {
-    class: *const Class,
-    _private: [u64; 15],
-}
+use crate::sys::*;
 
 /// A counter's index. A negative one is from the end, since some builds have an endpoint counter
 /// for tag offload in the middle.
@@ -26,6 +11,7 @@ pub struct Counter(isize);
 pub const AM: Counter = Counter(0);
 pub const PUT: Counter = Counter(1);
 pub const GET: Counter = Counter(2);
+pub const ATOMIC: Counter = Counter(3);
 pub const BYTES_SHORT: Counter = Counter(-8);
 pub const BYTES_BCOPY: Counter = Counter(-7);
 pub const BYTES_ZCOPY: Counter = Counter(-6);
@@ -41,20 +27,23 @@ pub const IFACE_FLUSH: Counter = Counter(3);
 pub const IFACE_FLUSH_WAIT: Counter = Counter(4);
 pub const IFACE_FENCE: Counter = Counter(5);
 
+/// Adds to a counter.
+///
 /// # Safety
 /// `node` is null, as it is while statistics are off, or a live node that has this counter.
 pub unsafe fn add(node: *mut ucs_stats_node_t, Counter(index): Counter, amount: usize) {
-    let node = node.cast::<Node>();
     if node.is_null() {
         return;
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let index = index.rem_euclid((*(*node).class).counters as isize);
-        *node.add(1).cast::<u64>().offset(index) += amount as u64;
+        let index = index.rem_euclid((*(*node).cls).num_counters as isize);
+        *(&raw mut (*node).counters).cast::<u64>().offset(index) += amount as u64;
     }
 }
 
+/// Counts an operation as done or as waiting.
+///
 /// # Safety
 /// `node` has both counters.
 pub unsafe fn count_status(
