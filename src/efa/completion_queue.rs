@@ -56,27 +56,48 @@ impl Channel {
 }
 
 impl CompletionQueue {
-    /// Creates one that cannot overflow under `plan`. Whatever keeps it from having a `channel` goes to `fallbacks`.
+    /// Creates one that cannot overflow under `plan`. What the device refuses it goes to `fallbacks`.
     pub fn new(
         device: &Arc<Device>,
         plan: &Plan,
         channel: bool,
         fallbacks: &mut Vec<Fallback>,
     ) -> Result<Self, Problem> {
-        if channel {
-            match Channel::new(device).and_then(|channel| Self::with(device, plan, Events::Channel(channel)))
-            {
-                // rdma-core 59 keeps the doorbell, which such a queue needs, from the direct data path.
-                Ok(queue) if plan.direct && queue.ring().is_some_and(|ring| ring.doorbell.is_null()) => {}
-                Ok(queue) => return Ok(queue),
-                Err(problem) => fallbacks.push(Fallback::NoChannel(problem)),
+        // The driver offers senders whatever the firmware can do. They matter more than a channel does.
+        let senders = device.info.reports_senders && device.library().efadv_create_cq.is_some();
+        let (queue, refusal) = Self::with_best_events(device, plan, channel, senders).or_else(|problem| {
+            if !senders {
+                return Err(problem);
             }
-        }
-        let ticker = Ticker::new().map_err(|error| Problem::Call("timerfd_create", error))?;
-        Self::with(device, plan, Events::Ticker(ticker))
+            fallbacks.push(Fallback::NoSenders(problem));
+            Self::with_best_events(device, plan, channel, false)
+        })?;
+        fallbacks.extend(refusal.map(Fallback::NoChannel));
+        Ok(queue)
     }
 
-    fn with(device: &Arc<Device>, plan: &Plan, events: Events) -> Result<Self, Problem> {
+    /// Gives the queue, and the device's reason if it refused a `channel`.
+    fn with_best_events(
+        device: &Arc<Device>,
+        plan: &Plan,
+        channel: bool,
+        senders: bool,
+    ) -> Result<(Self, Option<Problem>), Problem> {
+        let create = |events| Self::with(device, plan, events, senders);
+        let refusal = match channel.then(|| Channel::new(device).map(Events::Channel).and_then(create)) {
+            // rdma-core 59 keeps the doorbell, which such a queue needs, from the direct data path.
+            Some(Ok(queue)) if plan.direct && queue.ring().is_some_and(|ring| ring.doorbell.is_null()) => {
+                None
+            }
+            Some(Ok(queue)) => return Ok((queue, None)),
+            Some(Err(problem)) => Some(problem),
+            None => None,
+        };
+        let ticker = Ticker::new().map_err(|error| Problem::Call("timerfd_create", error))?;
+        Ok((create(Events::Ticker(ticker))?, refusal))
+    }
+
+    fn with(device: &Arc<Device>, plan: &Plan, events: Events, senders: bool) -> Result<Self, Problem> {
         let (library, context) = (device.library(), device.context());
         let (channel, comp_vector) = match &events {
             Events::Channel(channel) => (channel.0.as_ptr(), device.next_vector()),
@@ -90,7 +111,7 @@ impl CompletionQueue {
             ..Default::default()
         };
         let mut efa = efadv_cq_init_attr { wc_flags: EFADV_WC_EX_WITH_SGID.into(), ..Default::default() };
-        let with_senders = library.efadv_create_cq.filter(|_| device.info.reports_senders);
+        let with_senders = library.efadv_create_cq.filter(|_| senders);
         // SAFETY: context and channel are open and are dropped later, and libefa is told its struct's size.
         // An extended queue starts with a plain one, and is destroyed as one.
         let raw = unsafe {

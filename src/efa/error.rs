@@ -89,6 +89,9 @@ pub enum Fallback {
     /// It has no completion channel.
     #[error("there is no completion channel, so a timer wakes a sleeping worker, up to 10 ms late: {0}")]
     NoChannel(Problem),
+    /// Its completions do not give the address of a sender that has no address handle.
+    #[error("the device does not report the addresses of unknown senders: {0}")]
+    NoSenders(Problem),
     /// It has the default service level.
     #[error(
         "service level 8 was refused ({0}), so the default one is used; it needs rdma-core 55 and a driver and device \

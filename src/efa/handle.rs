@@ -1,5 +1,6 @@
 //! References to address handles, and the verbs calls behind them.
 
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,22 +98,26 @@ impl Drop for HandleKeeper {
 /// Finds the verbs object for a handle's number. It remembers its last answer, which spares it the lock.
 pub(super) struct HandleLookup {
     device: Arc<Device>,
-    last: Option<((u16, u64), *mut ibv_ah)>,
+    /// The number asked for, and the count of retired handles at that time.
+    asked: (u16, u64),
+    answer: *mut ibv_ah,
 }
 
 impl HandleLookup {
     pub fn new(device: &Arc<Device>) -> Self {
-        Self { device: device.clone(), last: None }
+        Self { device: device.clone(), asked: (0, u64::MAX), answer: ptr::null_mut() }
     }
 
     /// The object lasts while the caller's reference to the handle does.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, number: u16) -> Option<*mut ibv_ah> {
-        let handles = &self.device.handles;
-        let key = (number, handles.retired());
-        if self.last.is_none_or(|(known, _)| known != key) {
-            self.last = handles.inspect(number, |handle| (key, handle.as_ptr()));
-        }
-        self.last.map(|(_, raw)| raw)
+        let asked = (number, self.device.handles.retired());
+        if asked == self.asked { Some(self.answer) } else { self.look_up(asked) }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, asked: (u16, u64)) -> Option<*mut ibv_ah> {
+        (self.answer, self.asked) = (self.device.handles.inspect(asked.0, Owned::as_ptr)?, asked);
+        Some(self.answer)
     }
 }

@@ -71,6 +71,7 @@ fn report(device: &str, fallback: &Fallback) {
     static LIMIT: LazyLock<RateLimit> = LazyLock::new(RateLimit::default);
     let (topic, level) = match fallback {
         Fallback::NoChannel(_) => (Topic::Channel, UCS_LOG_LEVEL_DIAG),
+        Fallback::NoSenders(_) => (Topic::Device, UCS_LOG_LEVEL_DIAG),
         Fallback::DefaultServiceLevel(_) | Fallback::NoHint => (Topic::Setting, UCS_LOG_LEVEL_WARN),
     };
     log::limited(&LIMIT, topic, level, format_args!("{device}: {fallback}"));

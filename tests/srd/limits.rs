@@ -1,6 +1,8 @@
 //! A device that runs out of pinned memory, address handles or queue pairs.
 
 use crate::harness::*;
+use uct_srd::efa::{QueueOptions, QueuePair};
+use uct_srd::proto::address::Gid;
 
 fn limit(change: impl FnOnce(&mut Limits)) {
     let mut limits = fabric().config().limits;
@@ -123,5 +125,27 @@ fn a_seventeenth_interface_fails_alone() {
         assert_eq!(held(), before);
         nodes.pop();
         open().unwrap().connected(&nodes[0], 0);
+    });
+}
+
+#[test]
+fn unused_handles_are_kept_within_a_share_that_leaves_room_for_other_processes() {
+    Setup::hosts(17).preload(&[]).fabric(|config| config.limits.address_handles = 16).run(|| {
+        let gid = |host| Gid(NicId { host, index: 0 }.gid());
+        let (device, other) = (bare::device(0), bare::device(0));
+        let pair =
+            QueuePair::new(&device, &QueueOptions { keep_handles: true, ..bare::options(16) }).unwrap();
+        let visit = |host| drop(device.address_handle(gid(host)).unwrap());
+        assert_eq!(traffic(|| (0..100).for_each(|round| visit(1 + round % 2))).handle_commands, 2);
+        (1..17).for_each(visit);
+        assert_eq!((fabric().counters().address_handles, device.address_handles()), (2, 0));
+        assert!(device.expire_handles().is_some());
+
+        // Another process takes the rest, and the next peer gets the place of an unused handle.
+        let taken = Vec::from_iter((1..15).map(|host| other.address_handle(gid(host)).unwrap()));
+        visit(1);
+        assert_eq!((fabric().counters().address_handles, device.expire_handles()), (14, None));
+        drop((taken, pair));
+        assert_eq!(fabric().counters().address_handles, 0);
     });
 }

@@ -1,10 +1,12 @@
 //! What a real NIC offers or refuses, beyond its rings.
 
 use crate::harness::*;
-use efa_fabric::{Channels, Choices};
+use efa_fabric::{Channels, Choices, Packet};
+use efa_io::cq;
 use efa_io::wqe::Narrow;
 use std::{collections::BTreeSet, fs};
-use uct_srd::efa::{Buffer as PoolBuffer, Direct, Port};
+use uct_srd::efa::{Buffer as PoolBuffer, DataPath, Direct, Port, Verbs};
+use uct_srd::proto::address::Gid;
 use uct_srd::proto::{Nic, Pool, Registered};
 
 const HUGE_PAGE: u64 = 2 << 20;
@@ -178,8 +180,43 @@ fn the_link_speed_is_exact_where_the_driver_tells_it() {
     }
 }
 
+fn names_each_sender<Q: DataPath>() {
+    // SAFETY: each receive has a buffer of its own, whose bytes are never looked at.
+    let (mut port, _) = unsafe { bare::port::<Q>(&bare::device(0), &bare::options(100)) };
+    let (buffers, to) = (port.allocate(Pool::Receive, 100).unwrap(), fabric().queue_pairs()[0]);
+    let (nic, mut rng) = (|host: u32| NicId { host: host as usize, index: 0 }, rng());
+    let _known = port.resolve(Gid(nic(1).gid())).unwrap();
+    for _ in 0..30 {
+        let hosts = Vec::from_iter((0..rng.usize(1..=100)).map(|_| rng.u32(1..4)));
+        bare::post_receives(&mut port, &buffers, 0..hosts.len() as u16);
+        drain_device();
+        for &host in &hosts {
+            let packet = Packet { from: nic(host), from_qp: 1, to, immediate: Some(host), payload: &[1] };
+            assert_eq!(fabric().inject(&packet), device_status::OK);
+        }
+        for _ in &hosts {
+            let packet = bare::completion(port.queue());
+            // A look ahead must not disturb the answer.
+            port.queue().has_completion();
+            assert!(packet.immediate == 1 || packet.ah == cq::UNKNOWN_AH);
+            if packet.ah == cq::UNKNOWN_AH {
+                assert_eq!(port.queue().unknown_sender(), Some(Gid(nic(packet.immediate).gid())));
+            }
+        }
+    }
+}
+
 #[test]
-fn an_unknown_sender_is_told_by_its_address_on_every_path() {
+fn both_data_paths_give_the_address_of_each_unknown_sender() {
+    let setup =
+        Setup::new().preload(&[]).fabric(|config| config.hosts = Config::new(4, 1, Profile::V3).hosts);
+    setup.run(names_each_sender::<Direct<Narrow>>);
+    setup.run(names_each_sender::<Verbs<Narrow>>);
+    setup.profile(Profile::V1).run(names_each_sender::<Verbs<Narrow>>);
+}
+
+#[test]
+fn senders_that_are_called_unknown_lose_nothing_on_any_generation() {
     let choices = Choices { unknown_sender_one_in: 2, ..Choices::KIND };
     for profile in [Profile::V1, Profile::V2, Profile::V4] {
         let setup = Setup::new().fabric(|config| config.hosts[0].nics = 3).profile(profile).choose(choices);
@@ -192,6 +229,15 @@ fn an_unknown_sender_is_told_by_its_address_on_every_path() {
             assert_eq!(nodes[2].counter("dropped"), 0);
         });
     }
+}
+
+#[test]
+fn a_driver_that_reports_no_senders_serves_too() {
+    Setup::new().profile(Profile { sgid: false, ..Profile::V2 }).on_both_paths(|| {
+        let Rig { ep, b, .. } = &Rig::new(8);
+        ep.send(500);
+        b.catch_up(ep);
+    });
 }
 
 /// Has a node without a completion channel sleep until a message comes.
@@ -245,7 +291,7 @@ fn without_a_channel_an_idle_worker_wakes_ever_more_rarely() {
 
 #[test]
 fn channels_are_spread_over_the_interrupt_vectors() {
-    Setup::new().choose(Choices::KIND).run(|| {
+    Setup::new().choose(Choices { channels: Channels::Work, ..Choices::HARSH }).run(|| {
         let vector = |device: &uct::Device| {
             let node = Node::open(device, &IfaceParams::with(&[("SRD_RX_QUEUE_LEN", "16")])).unwrap();
             node.queue_pair().vector.unwrap()

@@ -3,14 +3,16 @@
 use crate::harness::bare::completion;
 use crate::harness::*;
 use efa_fabric::{Choices, Deregistration};
+use efa_io::cq;
 use efa_io::wqe::{Destination, Narrow, Wide, Wqe};
-use efa_io::{cq, rq};
 use uct_srd::efa::{self, DataPath, Direct, InlineSize, Port, QueueOptions, Verbs};
 use uct_srd::proto::address::{Gid, Identity};
 use uct_srd::proto::{AddressHandle, Nic, Pool, Registered};
 
 /// Fewer than the 16 places that the ring is rounded up to.
 const DEPTH: u16 = 6;
+/// It calls every sender unknown.
+const FORGETFUL: Choices = Choices { unknown_sender_one_in: 1, ..Choices::KIND };
 
 /// One of two queue pairs that send to each other.
 struct Side<Q> {
@@ -39,17 +41,7 @@ impl<Q: DataPath> Side<Q> {
     }
 
     fn post_receives(&mut self, ids: impl IntoIterator<Item = u16>) {
-        for req_id in ids {
-            let range = self.buffers[usize::from(req_id)].range();
-            let lkey_ctrl = range.key | rq::FIRST | rq::LAST;
-            self.port.queue().post_receive(rq::Descriptor {
-                address: range.address,
-                req_id,
-                length: 64,
-                lkey_ctrl,
-            });
-        }
-        self.port.queue().ring_receives();
+        bare::post_receives(&mut self.port, &self.buffers, ids);
     }
 
     fn message(&self, immediate: u32) -> Q::Entry {
@@ -136,11 +128,9 @@ fn comes_back_from_every_place_in_the_ring<Q: DataPath>() {
 
 #[test]
 fn every_request_ends_once_and_the_rings_start_again() {
-    let setup = setup(Choices { unknown_sender_one_in: 1, ..Choices::KIND });
-    setup.run(comes_back_from_every_place_in_the_ring::<Direct<Narrow>>);
-    setup.run(comes_back_from_every_place_in_the_ring::<Verbs<Narrow>>);
-    let choices = Choices { unknown_sender_one_in: 1, ..Choices::KIND };
-    let with = |profile| setup.clone().profile(profile).choose(choices);
+    let with = |profile| Setup::new().preload(&[]).profile(profile).choose(FORGETFUL);
+    with(Profile::V3).run(comes_back_from_every_place_in_the_ring::<Direct<Narrow>>);
+    with(Profile::V3).run(comes_back_from_every_place_in_the_ring::<Verbs<Narrow>>);
     with(Profile::V4).run(comes_back_from_every_place_in_the_ring::<Direct<Wide>>);
     with(Profile::V4).run(comes_back_from_every_place_in_the_ring::<Verbs<Wide>>);
     with(Profile::V1_READ).run(comes_back_from_every_place_in_the_ring::<Verbs<Narrow>>);
@@ -176,7 +166,7 @@ fn loses_memory_in_flight<Q: DataPath>(stops: bool) {
 #[test]
 fn only_a_queue_pair_that_has_stopped_in_either_way_is_reset() {
     for &deregistration in Deregistration::WAYS {
-        let setup = setup(Choices { deregistration, ..Choices::KIND });
+        let setup = setup(Choices { deregistration, ..FORGETFUL });
         let stops = matches!(deregistration, Deregistration::Stops | Deregistration::StopsSending);
         setup.run_with(stops, loses_memory_in_flight::<Direct<Narrow>>);
         setup.run_with(stops, loses_memory_in_flight::<Verbs<Narrow>>);
@@ -193,7 +183,7 @@ fn stays_stopped<Q: DataPath>() {
 
 #[test]
 fn a_device_that_refuses_the_reset_is_named() {
-    let setup = setup(Choices { refuses_reset: true, ..Choices::KIND });
+    let setup = setup(Choices { refuses_reset: true, ..FORGETFUL });
     setup.run(stays_stopped::<Direct<Narrow>>);
     setup.run(stays_stopped::<Verbs<Narrow>>);
 }

@@ -1,13 +1,13 @@
 //! The plugin's device layer by itself, with no UCX and no protocol above it.
 
 use super::{device_status, until};
-use efa_io::cq;
+use efa_io::{cq, rq};
 use std::sync::{Arc, LazyLock};
 use uct_srd::efa::{
-    BufferLayout, DataPath, Device, InlineSize, Library, Port, QueueOptions, QueuePair, ServiceLevel,
+    Buffer, BufferLayout, DataPath, Device, InlineSize, Library, Port, QueueOptions, QueuePair, ServiceLevel,
 };
-use uct_srd::proto::Queue;
 use uct_srd::proto::address::Identity;
+use uct_srd::proto::{Nic, Queue, Registered};
 
 pub fn device(nic: usize) -> Arc<Device> {
     // SAFETY: this is rdma-core's library.
@@ -37,6 +37,20 @@ pub unsafe fn port<Q: DataPath>(device: &Arc<Device>, options: &QueueOptions) ->
     let identity = pair.identity();
     // SAFETY: the test vouches for its use of the port.
     (unsafe { Port::new(pair, layout) }.ok().expect("the data path takes the queue pair"), identity)
+}
+
+/// Posts the buffers that have these indices, each with its index as its id.
+pub fn post_receives<Q: DataPath>(
+    port: &mut Port<Q>,
+    buffers: &[Buffer],
+    ids: impl IntoIterator<Item = u16>,
+) {
+    for req_id in ids {
+        let range = buffers[usize::from(req_id)].range();
+        let (length, lkey_ctrl) = (range.length as u16, range.key | rq::FIRST | rq::LAST);
+        port.queue().post_receive(rq::Descriptor { address: range.address, req_id, length, lkey_ctrl });
+    }
+    port.queue().ring_receives();
 }
 
 /// Waits for the next completion, which must be a success.
