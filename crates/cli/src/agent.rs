@@ -7,13 +7,11 @@ use nix::{
     sys::{prctl, signal::Signal},
     unistd::alarm,
 };
-use serde::{Serialize, de::DeserializeOwned};
-use srd_launch::{Running, this_program};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use srd_launch::{Running, link, this_program};
 
 /// Tells the answer from UCX's log, which shares standard output.
 const MARK: &str = "ucx-srd answer: ";
-/// How the error begins for an agent that gave no answer.
-pub const CRASHED: &str = "the process ended with";
 /// Ends an agent that hangs inside a call.
 const LIFETIME_SECONDS: u32 = 600;
 
@@ -24,12 +22,35 @@ pub fn command(subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// Why an agent, or a part of its work, has no result.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// It met this error.
+    #[error("{0}")]
+    Error(String),
+    /// It gave no answer, and has this exit status.
+    #[error("the process ended with {0}")]
+    Crashed(String),
+    /// It did nothing wrong itself.
+    #[error("{}", link::Error::Stopped)]
+    OtherSideStopped,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(link::Error::Stopped) => Self::OtherSideStopped,
+            _ => Self::Error(format!("{error:#}")),
+        }
+    }
+}
+
 /// A running agent.
 pub struct Agent(Running);
 
 /// What an agent answered or why it did not, and all else that it printed.
 pub struct Finished<T> {
-    pub answer: Result<T, String>,
+    pub answer: Result<T, Failure>,
     pub log: Vec<String>,
 }
 
@@ -40,7 +61,7 @@ impl Agent {
 
     pub fn finish<T: DeserializeOwned>(self) -> Result<Finished<T>> {
         let (status, output) = self.0.finish()?;
-        let mut finished = Finished { answer: Err(format!("{CRASHED} {status}")), log: Vec::new() };
+        let mut finished = Finished { answer: Err(Failure::Crashed(status.to_string())), log: Vec::new() };
         for line in output.lines().filter(|line| !line.is_empty()) {
             match line.strip_prefix(MARK) {
                 Some(answer) => finished.answer = serde_json::from_str(answer)?,
@@ -48,7 +69,7 @@ impl Agent {
             }
         }
         if !status.success() {
-            finished.answer = Err(format!("{CRASHED} {status}"));
+            finished.answer = Err(Failure::Crashed(status.to_string()));
         }
         Ok(finished)
     }
@@ -58,7 +79,7 @@ impl Agent {
 pub fn serve<T: Serialize>(work: impl FnOnce() -> Result<T>) -> Result<ExitCode> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     alarm::set(LIFETIME_SECONDS);
-    let answer = work().map_err(|error| format!("{error:#}"));
+    let answer = work().map_err(Failure::from);
     say!("\n{MARK}{}", serde_json::to_string(&answer)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -13,8 +13,6 @@ use serde::{Serialize, de::DeserializeOwned};
 
 /// How long one side waits for the other.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-/// The text of [`Error::Stopped`].
-pub const OTHER_SIDE_STOPPED: &str = "the other side stopped";
 /// Bytes that may wait to be read. A socket's buffer holds as many.
 const LONGEST_BACKLOG: usize = 1 << 17;
 
@@ -22,7 +20,7 @@ const LONGEST_BACKLOG: usize = 1 << 17;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// The other side hung up or died, and this one did nothing wrong.
-    #[error("{OTHER_SIDE_STOPPED}")]
+    #[error("the other side stopped")]
     Stopped,
     /// Nothing came within [`PATIENCE`].
     #[error("the other side said nothing for {PATIENCE:?}")]

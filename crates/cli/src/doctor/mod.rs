@@ -122,7 +122,7 @@ pub fn examine(ucx: &UcxOption) -> Result<Report> {
         problems: Vec::new(),
         log,
     };
-    report.problems = problems::find(&report, answer.as_ref().map_err(String::as_str));
+    report.problems = problems::find(&report, answer.as_ref());
     report.works = report.problems.iter().all(|problem| problem.severity != Severity::Error);
     if report.works {
         report.log.clear();
@@ -170,6 +170,7 @@ impl Display for Report {
                 let inline = format!("{} B inline of at most {most}", path.inline_size);
                 row("", &format!("{} data path, {inline}, {payload} B per packet", path.name))?;
             }
+            nic.describe_counters().iter().try_for_each(|counters| row("", counters))?;
         }
         for Problem { severity, cause, fix } in &self.problems {
             let severity = if *severity == Severity::Error { "error" } else { "warning" };

@@ -8,7 +8,7 @@ use super::{
     probe::{Findings, Selected},
 };
 use crate::{
-    agent,
+    agent::Failure,
     launch::Srd,
     run::defaults::{DomainLimit, SettingFiles, UNUSED_NICS_FIX, unused_nics},
 };
@@ -43,7 +43,7 @@ fn warning(cause: impl Into<String>, fix: &str) -> Problem {
     Problem { severity: Severity::Warning, ..error(cause, fix) }
 }
 
-pub fn find(report: &Report, findings: Result<&Findings, &str>) -> Vec<Problem> {
+pub fn find(report: &Report, findings: Result<&Findings, &Failure>) -> Vec<Problem> {
     let mut problems = Vec::new();
     if report.nics.is_empty() {
         problems.push(error(
@@ -59,12 +59,12 @@ pub fn find(report: &Report, findings: Result<&Findings, &str>) -> Vec<Problem> 
     }
     match findings {
         Ok(findings) => problems.extend(in_software(report, findings)),
-        Err(cause) if cause.starts_with(agent::CRASHED) => problems.push(error(
+        Err(cause @ Failure::Crashed(_)) => problems.push(error(
             format!("UCX or the plugin crashed: {cause}"),
             "report this as a bug, with this output",
         )),
         Err(cause) => problems.push(error(
-            cause,
+            cause.to_string(),
             "install UCX 1.18 or later, and name it by --ucx, LD_LIBRARY_PATH or its ucx_info on PATH; for the \
              UCX in a wheel, activate its Python environment",
         )),

@@ -12,6 +12,7 @@ use ucx_client::{
 };
 
 use super::session::Session;
+use crate::agent::Failure;
 
 const REGION: usize = 2 << 20;
 /// RDMA goes up to 1 GiB, which is more than a test should pin.
@@ -27,7 +28,7 @@ const AM_ID: u8 = 5;
 pub struct Outcome {
     pub name: String,
     /// What was covered; `None` if a side does not offer the operation.
-    pub covered: Result<Option<String>, String>,
+    pub covered: Result<Option<String>, Failure>,
 }
 
 type Covered = Result<Option<String>>;
@@ -61,7 +62,7 @@ pub fn run(session: &Rc<Session>) -> Result<Vec<Outcome>> {
         let covered = checks.reset(number).and_then(|()| check(&checks));
         let covered = covered.and_then(|covered| session.barrier().map(|()| covered));
         let failed = covered.is_err();
-        outcomes.push(Outcome { name: name.into(), covered: covered.map_err(|error| format!("{error:#}")) });
+        outcomes.push(Outcome { name: name.into(), covered: covered.map_err(Failure::from) });
         if failed {
             break;
         }

@@ -2,6 +2,7 @@
 
 mod checks;
 mod meet;
+mod questions;
 pub mod session;
 pub mod stage;
 mod timing;
@@ -11,10 +12,9 @@ use std::{env, process::ExitCode};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use efa_fabric::Fabric;
-use srd_launch::link::OTHER_SIDE_STOPPED;
 
 use crate::{
-    agent::{self, Agent, Finished},
+    agent::{self, Agent, Failure, Finished},
     doctor, launch,
     sim::SimOptions,
     ucx::UcxOption,
@@ -63,13 +63,18 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     };
 
     let mut tally = Tally::default();
+    let caveat = if report.software_device { ", on the software device: not EFA figures" } else { "" };
     for &stage in Stage::value_variants() {
+        if stage == Stage::Questions {
+            if tally.failed > 0 {
+                break;
+            }
+            say!("\nOpen questions{caveat}")?;
+        }
         if stage == Stage::TimePlugin && (options.no_timing || tally.failed > 0) {
             break;
         }
         if stage == Stage::TimePlugin {
-            let caveat =
-                if report.software_device { ", on the software device: not EFA figures" } else { "" };
             say!("\n8-byte active messages{caveat}")?;
         }
         if !tally.show(stage, run_stage(options, stage, &mut meeting)?)? {
@@ -103,13 +108,15 @@ fn run_stage(options: &Options, stage: Stage, meeting: &mut Meeting) -> Result<F
     let mut sides = agents.into_iter().map(Agent::finish).collect::<Result<Vec<Finished<Answer>>>>()?;
     let mut log: Vec<String> = sides.iter().flat_map(|side| side.log.clone()).collect();
     log.dedup();
-    sides.sort_by_key(|side| {
-        failure(&side.answer).map_or(2, |error| u8::from(error.contains(OTHER_SIDE_STOPPED)))
+    sides.sort_by_key(|side| match failure(&side.answer) {
+        Some(Failure::Error(_) | Failure::Crashed(_)) => 0,
+        Some(Failure::OtherSideStopped) => 1,
+        None => 2,
     });
     Ok(Finished { answer: sides.swap_remove(0).answer, log })
 }
 
-fn failure(answer: &Result<Answer, String>) -> Option<&String> {
+fn failure(answer: &Result<Answer, Failure>) -> Option<&Failure> {
     match answer {
         Ok(Answer::Checked(_, outcomes)) => outcomes.last()?.covered.as_ref().err(),
         other => other.as_ref().err(),
@@ -141,14 +148,21 @@ impl Tally {
                 say!("{title} {}", sides.join(" to "))?;
                 for checks::Outcome { name, covered } in outcomes {
                     let (count, verdict, detail) = match covered {
-                        Ok(Some(covered)) => (&mut self.passed, "ok", &**covered),
-                        Ok(None) => {
-                            (&mut self.skipped, "skipped", "not offered by the device, rdma-core or UCX")
-                        }
-                        Err(error) => (&mut self.failed, "FAILED", &**error),
+                        Ok(Some(covered)) => (&mut self.passed, "ok", covered.clone()),
+                        Ok(None) => (
+                            &mut self.skipped,
+                            "skipped",
+                            "not offered by the device, rdma-core or UCX".into(),
+                        ),
+                        Err(error) => (&mut self.failed, "FAILED", error.to_string()),
                     };
                     *count += 1;
                     say!("  {verdict:<8} {name:<24} {detail}")?;
+                }
+            }
+            Ok(Answer::Asked(findings)) => {
+                for questions::Finding { question, answer } in findings {
+                    say!("  {question:<25} {answer}")?;
                 }
             }
             Ok(Answer::Timed(timing)) => {
@@ -172,6 +186,6 @@ impl Tally {
         for line in log.iter().filter(|line| !went_well || !line.contains(" UCX  DIAG ")) {
             say!("    | {line}")?;
         }
-        Ok(answer.err().is_none_or(|error| error.starts_with(agent::CRASHED) || error == OTHER_SIDE_STOPPED))
+        Ok(!matches!(answer, Err(Failure::Error(_))))
     }
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     checks::{self, Outcome},
+    questions::{self, Finding},
     session::{self, DataPath, Session},
     timing::{self, Timing},
 };
@@ -23,6 +24,7 @@ pub enum Stage {
     VerbsNarrow,
     VerbsWide,
     DirectWideToVerbsNarrow,
+    Questions,
     TimePlugin,
     TimeBuiltin,
 }
@@ -35,6 +37,7 @@ impl Stage {
             Self::VerbsNarrow => "verbs path, narrow entries",
             Self::VerbsWide => "verbs path, wide entries",
             Self::DirectWideToVerbsNarrow => "direct path to verbs path",
+            Self::Questions => "open questions",
             Self::TimePlugin => "this plugin",
             Self::TimeBuiltin => "built-in srd",
         }
@@ -52,12 +55,12 @@ impl Stage {
             Self::VerbsNarrow => Some((false, false)),
             Self::VerbsWide => Some((false, true)),
             Self::DirectWideToVerbsNarrow => Some((side == 0, side == 0)),
-            Self::TimePlugin | Self::TimeBuiltin => None,
+            Self::Questions | Self::TimePlugin | Self::TimeBuiltin => None,
         }
     }
 
     pub fn is_timing(self) -> bool {
-        self.wanted(0).is_none()
+        matches!(self, Self::TimePlugin | Self::TimeBuiltin)
     }
 
     pub fn configure(self, side: u8, command: &mut Command) {
@@ -102,6 +105,7 @@ pub enum Answer {
     Unavailable(String),
     /// The data paths of side 0 and side 1, and the checks.
     Checked(Vec<DataPath>, Vec<Outcome>),
+    Asked(Vec<Finding>),
     Timed(Timing),
 }
 
@@ -116,6 +120,9 @@ pub fn run(&Options { stage, side, ref device, ref ucx }: &Options) -> Result<An
     let device = session::find_device(component, device.as_deref());
     if stage.srd() == Srd::Builtin && !(link.exchange(&device.is_ok(), || ())? && device.is_ok()) {
         return Ok(Answer::Unavailable("this UCX has none for the device".into()));
+    }
+    if stage == Stage::Questions {
+        return questions::ask(device?.md.name(), &link).map(Answer::Asked);
     }
     let session = Rc::new(Session::connect(side, &session::open(&device?)?, link)?);
     if stage.is_timing() {

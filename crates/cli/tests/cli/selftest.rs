@@ -1,11 +1,12 @@
 use std::{
-    env,
+    env, fs,
     io::{BufRead, BufReader, Read, Write},
     net::TcpStream,
     process::{Child, ChildStdout, Stdio},
+    time::Duration,
 };
 
-use efa_fabric::{Fabric, Fault};
+use efa_fabric::{Choices, Config, DeadPeer, Deregistration, Fabric, Fault, Profile, WrongQkey, topology};
 
 use crate::{Installation, assert_has, expect};
 
@@ -125,4 +126,73 @@ fn bad_requests_fail_with_the_reason() {
     assert_has(&expect(&mut here.with_ucx("selftest --sim --listen 127.0.0.1:0"), 1), "--fabric NAME");
     let no_port = "selftest --sim --fabric x --connect 127.0.0.1:port";
     assert_has(&expect(&mut here.with_ucx(no_port), 1), "is no HOST or HOST:PORT");
+}
+
+/// Runs the program on a fabric that no option of it describes.
+fn on(fabric: &Fabric, words: &str) -> String {
+    let here = Installation::new();
+    expect(here.with_ucx(words).envs(fabric.env(0)).env("LD_PRELOAD", here.path("lib/libefa_sim.so")), 0)
+}
+
+/// The time that follows `words` in a report.
+fn time_after(report: &str, words: &str) -> Duration {
+    let time =
+        report.split(words).nth(1).unwrap().split([' ', ',', '\n']).find(|word| !word.is_empty()).unwrap();
+    let (number, unit) = time.split_at(time.find(char::is_alphabetic).unwrap());
+    let scale =
+        [("s", 1.0), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)].into_iter().find(|(name, _)| *name == unit);
+    Duration::from_secs_f64(number.parse::<f64>().unwrap() * scale.unwrap().1)
+}
+
+#[test]
+fn each_open_question_gets_the_answer_that_the_device_chose() {
+    const DELAY: Duration = Duration::from_millis(40);
+    const HANDLE_TIME: Duration = Duration::from_millis(3);
+    let cases = [
+        (WrongQkey::Refused, "refused, with status 9", 9, "goes on; the request gets status 5"),
+        (WrongQkey::Dropped, "dropped and acknowledged", 8, "goes on; the request gets status 1"),
+        (WrongQkey::Unchecked, "not checked: delivered", 13, "stops sending; the request gets status 1"),
+        (WrongQkey::Refused, "refused, with status 15", 15, "stops; the request gets status 1"),
+    ];
+    for (way, (wrong_qkey, qkey_answer, status, deregistration_answer)) in cases.into_iter().enumerate() {
+        let choices = Choices {
+            wrong_qkey,
+            dead_peer: DeadPeer::WAYS[way],
+            dead_peer_delay: DELAY,
+            deregistration: Deregistration::WAYS[way],
+            handle_time: HANDLE_TIME,
+            ..Choices::KIND
+        };
+        // The first generation has the fewest other stages.
+        let fabric = Fabric::create(&Config::new(2, 1, Profile::V1).choose(choices)).unwrap();
+        let report = on(&fabric, "selftest --no-timing").split_whitespace().collect::<Vec<_>>().join(" ");
+        assert_has(&report, &format!("wrong qkey {qkey_answer}"));
+        assert_has(&report, &format!("deregistration in flight the queue pair {deregistration_answer}"));
+        assert!(time_after(&report, &format!("departed peer status {status} after")) >= DELAY, "{report}");
+        assert_eq!(report.contains("only reset"), wrong_qkey == WrongQkey::Unchecked, "{report}");
+        for words in ["address handle", "to create and"] {
+            assert!(time_after(&report, words) >= HANDLE_TIME, "{report}");
+        }
+        assert_eq!((fabric.violations(), fabric.counters().queue_pairs), (vec![], 0));
+    }
+}
+
+#[test]
+fn the_drivers_counters_are_shown_where_it_has_them() {
+    let fabric = Fabric::create(&Config::new(1, 2, Profile::V3)).unwrap();
+    let counters = topology::sysfs_root(fabric.path(), 0).join("class/infiniband/efa_1/ports/1/hw_counters");
+    fs::create_dir(&counters).unwrap();
+    for (file, text) in [
+        ("retrans_pkts", "12\n"),
+        ("rx_drops", "3\n"),
+        ("unresponsive_remote_events", "1\n"),
+        ("retrans_timeout_events", "?"),
+    ] {
+        fs::write(counters.join(file), text).unwrap();
+    }
+    let report = on(&fabric, "doctor");
+    assert_has(&report, "so far: packets retransmitted 12, packets dropped 3, unresponsive peers 1\n");
+    assert_eq!(report.matches("so far").count(), 1, "{report}");
+    let report: serde_json::Value = serde_json::from_str(&on(&fabric, "doctor --json")).unwrap();
+    assert_eq!(report["nics"][1]["counters"]["retrans_pkts"], 12);
 }
