@@ -119,6 +119,8 @@ pub struct Choices {
     pub refuses_reset: bool,
     /// The chance that a packet's sender is called unknown although it has an address handle.
     pub unknown_sender_one_in: u32,
+    /// A completion queue that asks for senders' GIDs gets `EINVAL`, although the driver offers them.
+    pub refuses_senders: bool,
     /// What it does with completion channels.
     pub channels: Channels,
     /// How long creating or destroying an address handle blocks.
@@ -136,6 +138,7 @@ impl Choices {
         stop_one_in: 0,
         refuses_reset: false,
         unknown_sender_one_in: 0,
+        refuses_senders: false,
         channels: Channels::Work,
         handle_time: Duration::ZERO,
     };

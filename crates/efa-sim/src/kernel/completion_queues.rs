@@ -83,7 +83,7 @@ pub fn create(call: &mut Call<'_>, message: &mut Message<'_>) -> Result<(), Errn
         || request.vector >= profile.vectors.max(1)
         || ![16, 32].contains(&efa.entry_size)
         || efa.sub_cqs != profile.sub_cqs
-        || sgid && !(profile.sgid && efa.entry_size == 32)
+        || sgid && (!profile.sgid || profile.choices.refuses_senders || efa.entry_size != 32)
     {
         return Err(Errno::INVAL);
     }

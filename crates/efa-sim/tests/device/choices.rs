@@ -162,6 +162,14 @@ fn the_first_generation_offers_the_senders_gid() {
     });
 }
 
+#[test]
+fn the_senders_gid_may_be_offered_and_then_refused() {
+    on_fabric(choosing(Choices { refuses_senders: true, ..Choices::KIND }), |_| {
+        let refusal = |sender_gid| Port::try_open(on(0).with(|qp| qp.sender_gid = sender_gid)).err();
+        assert_eq!([true, false].map(refusal), [Some(libc::EINVAL), None]);
+    });
+}
+
 fn refusal_of_a_channel() -> Option<i32> {
     Port::try_open(on(0).with(|qp| qp.vector = Some(0))).err()
 }
