@@ -232,11 +232,18 @@ fn senders_that_are_called_unknown_lose_nothing_on_any_generation() {
 }
 
 #[test]
-fn a_driver_that_reports_no_senders_serves_too() {
-    Setup::new().profile(Profile { sgid: false, ..Profile::V2 }).on_both_paths(|| {
+fn a_driver_or_device_that_reports_no_senders_serves_too() {
+    fn talk() {
         let Rig { ep, b, .. } = &Rig::new(8);
         ep.send(500);
         b.catch_up(ep);
+        assert!(b.queue_pair().vector.is_some(), "it keeps its channel");
+    }
+    let refusing = Choices { refuses_senders: true, ..Choices::KIND };
+    Setup::new().profile(Profile { sgid: false, ..Profile::V2 }).choose(refusing).on_both_paths(talk);
+    Setup::new().choose(refusing).on_both_paths(|| {
+        talk();
+        assert_eq!(expect_log(&["efa_0", "unknown senders"])[0].level, Level::Diag);
     });
 }
 
