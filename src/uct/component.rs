@@ -117,7 +117,7 @@ pub fn register(host: Host) {
         Box::leak(Box::new(Plugin { host, md_ops: md::OPS.table(), nics: Nics::default() }));
     let host = &plugin.host;
     log::start(host);
-    rdma_core::open_ahead_of_a_bundled_copy();
+    rdma_core::open_ahead_of_a_bundled_copy(Environment::read(host).is_ok_and(|it| it.shares_nics()));
     let [first, second] = [0, 1].map(|index| Registration::leak(plugin, index));
     // SAFETY: as above, and the registrations are never freed.
     unsafe {

@@ -27,12 +27,20 @@ pub fn library() -> Result<&'static Library, Problem> {
 
 /// Opens rdma-core at once if UCX comes with a renamed libibverbs, as in NIXL's wheel. Were UCX's
 /// modules to load the system's copy first, its own calls would be bound to the renamed one.
-pub fn open_ahead_of_a_bundled_copy() {
+///
+/// That leaves UCX's own transports with a libibverbs that knows no EFA. If they are to stay, they
+/// are bound to the system's copy too.
+pub fn open_ahead_of_a_bundled_copy(for_ucx_too: bool) {
     let hosts = loader::loaded("libuct");
     let mut neighbours = hosts.iter().filter_map(|path| path.parent()?.read_dir().ok()).flatten().flatten();
-    if neighbours.any(|file| file.file_name().as_encoded_bytes().starts_with(b"libibverbs-")) {
-        // A failure is reported when devices are listed.
-        let _ = library();
+    let bundled = neighbours.find(|file| file.file_name().as_encoded_bytes().starts_with(b"libibverbs-"));
+    // A failure is reported when devices are listed.
+    if let Some(bundled) = bundled
+        && let Ok(library) = library()
+        && for_ucx_too
+    {
+        // SAFETY: UCX is about to load that file itself.
+        unsafe { loader::supplant(&bundled.path(), library.address()) };
     }
 }
 

@@ -73,9 +73,39 @@ local_host() {
   UCX_TLS=srd ucx-srd run --sim "${route[@]}" "$program" "$(find "$ucx" -name libucp.so -o -name 'libucp-*')"
 }
 
+# Integration tests on one UCX. Usage: integration UCX FILTER...
+integration() {
+  local path directory
+  path=$(libraries "$1" 65.0)
+  # NIXL's wheel renames its libraries.
+  if [[ $1 == nixl ]]; then
+    directory=$(mktemp -d -p "$scratch")
+    ln -s "${path%%:*}"/libucp-* "$directory/libucp.so.0"
+    path=$directory:$path
+  fi
+  SRD_TEST_LIBRARY_PATH=$path cargo test --release --test srd -- "${@:2}" | tee "$scratch/report"
+  grep -q '^test result: ok. [1-9]' "$scratch/report" || die "No test ran."
+}
+
+libraries() {
+  local ucx rdma_core
+  ucx=$(scripts/package.sh ucx "$1")
+  rdma_core=$(scripts/package.sh rdma-core "$2")
+  echo "$ucx:$rdma_core"
+}
+
+# Before release 46, rdma-core does not know of RDMA write. Usage: mixed_libraries RDMA_CORE
+mixed_libraries() {
+  local peer
+  peer=$(libraries 1.22.0 "$1")
+  SRD_TEST_PEER_LIBRARY_PATH=$peer integration 1.22.0 whatever_its_rdma_core
+}
+
 row() {
   check "$1: UCX $2, rdma-core $3, $4" "$@"
 }
+
+check "rdma-core $oldest on one side and 65.0 on the other" mixed_libraries $oldest
 
 if [[ ${1:-} == --corners ]]; then
   row selftest 1.18.1 $oldest v1
@@ -86,6 +116,7 @@ if [[ ${1:-} == --corners ]]; then
   row selftest nixl 65.0 v3
   row selftest nixl $oldest v3
   row perftest 1.18.1 $oldest v2
+  check "an unhandled error: UCX 1.20.1" integration 1.20.1 unhandled::
   check "RTLD_LOCAL: UCX 1.18.1 by LD_PRELOAD" local_host 1.18.1 LD_PRELOAD
   check "RTLD_LOCAL: UCX nixl by UCX_PLUGIN_PATH" local_host nixl UCX_PLUGIN_PATH
   summary
@@ -105,7 +136,12 @@ for host in 1.18.1 1.19.1 1.20.1 wheel-1.21.0 1.22.0 nixl; do
     row perftest $host $oldest v1
     row perftest $host 65.0 v3
   fi
+  SRD_TEST_EVERY_JOB=1 check "UCP's choices: UCX $host" integration $host every_difference_is_chosen
+  check "an unhandled error, and read-only memory: UCX $host" integration $host unhandled:: registration::
   check "RTLD_LOCAL: UCX $host by LD_PRELOAD" local_host $host LD_PRELOAD
+done
+for host in 1.20.1 nixl; do
+  check "beside the built-in: UCX $host" integration $host rollout::with_keep_a rollout::one_worker
 done
 for host in 1.22.0 wheel-1.22.0 nixl; do
   check "RTLD_LOCAL: UCX $host by UCX_PLUGIN_PATH" local_host $host UCX_PLUGIN_PATH

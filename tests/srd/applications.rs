@@ -143,8 +143,10 @@ fn every_pair_of_profiles_works_or_names_the_setting_that_makes_it_work() {
 #[test]
 fn a_side_is_written_to_whatever_its_rdma_core() {
     Setup::hosts(2).profile(Profile::V2).set("UCX_MODULES", "^ib,efa,rdmacm").run(|| {
-        let path = std::env::var_os("SRD_TEST_PEER_LIBRARY_PATH").unwrap_or_else(library_path);
-        both_sides(Process::on(1).set("LD_LIBRARY_PATH", path), tag_and_one_sided);
+        let peer = std::env::var_os("SRD_TEST_PEER_LIBRARY_PATH").map_or(Process::on(1), |path| {
+            Process::on(1).set("LD_LIBRARY_PATH", path).set("SRD_TEST_DATA_PATH", "verbs")
+        });
+        both_sides(peer, tag_and_one_sided);
         let [first, second] = [0, 1].map(|host| fabric().host_counters(host));
         assert!(
             first.write_bytes > 0 && first.read_bytes > 0 && second.read_bytes > 0,

@@ -139,3 +139,22 @@ fn nixls_settings_stay_zero_copy_for_host_and_gpu_memory() {
         }
     }
 }
+
+#[test]
+fn memory_that_cannot_be_registered_is_staged_through_the_host() {
+    // The mock copies with the CPU only, which those pipelines cannot work with.
+    mock_gpu::enable(Setup::hosts(2)).set("UCX_PROTOS", "^*mtype*").run(|| {
+        both_sides(Process::on(1), |link| {
+            mock_gpu::load();
+            let [source, sink] =
+                [this_host() as u64, 2].map(|seed| mock_gpu::unregistrable(&pattern(seed, SIZE)));
+            let app = App::new();
+            let ep = app.pair(link, ErrorMode::None);
+            [app.tag_recv(sink.all(), 1, !0), ep.tag_send(source.all(), 1)].into_iter().for_each(complete);
+            expect_bytes(&sink.to_vec(), &pattern(1 - this_host() as u64, SIZE));
+            part(link, ep);
+            let counted = fabric().host_counters(this_host());
+            assert!(counted.rdma_bytes() == 0 && counted.send_bytes >= SIZE as u64, "{counted:?}");
+        });
+    });
+}

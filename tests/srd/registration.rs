@@ -18,7 +18,7 @@ fn read_only_buffers() -> [Buffer; 2] {
 }
 
 fn one_nic() -> Setup {
-    Setup::new().set("UCX_NET_DEVICES", "efa_0:1")
+    Setup::new().set("UCX_WARN_UNUSED_ENV_VARS", "n").set("UCX_NET_DEVICES", "efa_0:1")
 }
 
 #[test]

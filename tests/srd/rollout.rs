@@ -15,16 +15,17 @@ enum Stage {
 
 impl Stage {
     fn on(self, host: usize) -> Process {
+        let process = Process::on(host).set("UCX_WARN_UNUSED_ENV_VARS", "n");
         match self {
-            Self::BuiltIn => Process::on(host).preload(&[]),
-            Self::Both => Process::on(host).set("UCX_SRD_BUILTIN", "keep"),
-            Self::Plugin => Process::on(host),
+            Self::BuiltIn => process.preload(&[]),
+            Self::Both => process.set("UCX_SRD_BUILTIN", "keep"),
+            Self::Plugin => process,
         }
     }
 }
 
 fn app() -> App {
-    App::on_any_transport(ucp::Worker::new(&ucp::Context::new(FEATURES, &[]).unwrap()).unwrap())
+    App::on_any_transport(ucp::Worker::new(&context_on_either_srd(FEATURES, &[])).unwrap())
 }
 
 /// Starts two processes, and passes on what they say to each other.
@@ -100,10 +101,10 @@ fn with_keep_nixls_settings_stay_zero_copy() {
 
 #[test]
 fn one_worker_serves_both_kinds_of_peer_at_once() {
-    Setup::hosts(3).set("UCX_SRD_BUILTIN", "keep").run(|| {
+    Setup::hosts(3).set("UCX_SRD_BUILTIN", "keep").set("UCX_WARN_UNUSED_ENV_VARS", "n").run(|| {
         let app = App::new();
         for (host, stage) in [(1, Stage::BuiltIn), (2, Stage::Both)] {
-            let peer = stage.on(host).set("UCX_WARN_UNUSED_ENV_VARS", "n").spawn(|| {
+            let peer = stage.on(host).spawn(|| {
                 let (link, app) = (Link::parent(), self::app());
                 let ep = app.pair(&link, ErrorMode::None);
                 swap_messages(&app, &ep, SIZE);

@@ -5,6 +5,7 @@ use crate::harness::*;
 fn at_the_default_level() -> Setup {
     Setup::new()
         .set("UCX_LOG_LEVEL", "warn")
+        .set("UCX_WARN_UNUSED_ENV_VARS", "n")
         .set("UCX_HANDLE_ERRORS", "none")
         .set("UCX_NET_DEVICES", "efa_0:1")
 }

@@ -36,18 +36,21 @@ pub struct Component {
 /// Lists the devices that a transport has in a memory domain.
 pub type QueryDevices = unsafe extern "C" fn(*mut Md, *mut *mut DeviceResource, *mut c_uint) -> ucs_status_t;
 
+/// Opens an interface.
+pub type IfaceOpen = unsafe extern "C" fn(
+    *mut Md,
+    uct_worker_h,
+    *const uct_iface_params_t,
+    *const IfaceConfig,
+    *mut uct_iface_h,
+) -> ucs_status_t;
+
 /// `uct_tl_t`.
 #[repr(C)]
 pub struct Transport {
     pub name: [c_char; 10],
     pub query_devices: QueryDevices,
-    pub iface_open: unsafe extern "C" fn(
-        *mut Md,
-        uct_worker_h,
-        *const uct_iface_params_t,
-        *const IfaceConfig,
-        *mut uct_iface_h,
-    ) -> ucs_status_t,
+    pub iface_open: IfaceOpen,
     pub config: ucs_config_global_list_entry_t,
     pub list: ucs_list_link_t,
 }

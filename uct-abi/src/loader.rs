@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -28,6 +28,20 @@ pub fn loaded(stem: &str) -> Vec<PathBuf> {
 pub fn reopen(path: &OsStr) -> Option<Library> {
     // SAFETY: with RTLD_NOLOAD nothing is loaded, so no initialiser runs.
     unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
+
+/// Has what is loaded later bind to the library at `address`, and to those that it needs, in place of
+/// `bundled`. That one is first bound to its own dependencies, which would otherwise crash at exit.
+///
+/// # Safety
+/// The initialisers of `bundled` are safe to run.
+pub unsafe fn supplant(bundled: &Path, address: *const c_void) {
+    // SAFETY: the caller's promise, and with RTLD_NOLOAD nothing else is loaded.
+    unsafe {
+        std::mem::forget(Library::open(Some(bundled), libc::RTLD_NOW));
+        let flags = RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_GLOBAL;
+        drop(path_at(address).map(|path| Library::open(Some(path), flags)));
+    }
 }
 
 /// The address of a symbol.

@@ -31,7 +31,9 @@ fn check_jobs(between_hosts: bool, few: &[(Option<&str>, Profile, usize, &[u32])
             .flat_map(|&list| hosts.map(|(profile, nics)| (list, profile, nics, ranks(nics))))
             .collect();
     }
-    let has_built_in = ucx_release() >= 20;
+    // The built-in is complete from 1.20, and the only package of 1.21 was built without it.
+    let release = ucx_release();
+    let has_built_in = release == 20 || release >= 22;
     let mut unexplained = Vec::new();
     for job in
         jobs.into_iter().map(|(list, profile, nics, ranks)| job(list, profile, nics, between_hosts, ranks))
@@ -39,7 +41,7 @@ fn check_jobs(between_hosts: bool, few: &[(Option<&str>, Profile, usize, &[u32])
         let (ours, theirs) = (observe(&job, true), has_built_in.then(|| observe(&job, false)));
         for (index, &(ranks, handles_errors)) in job.endpoints.iter().enumerate() {
             let endpoint = Endpoint { job: &job, ranks, handles_errors };
-            expect_right(endpoint, &ours[index]);
+            expect_right(endpoint, &ours[index], release);
             let found = theirs.iter().flat_map(|theirs| compare(endpoint, &theirs[index], &ours[index]));
             unexplained.extend(found.map(|difference| format!("{endpoint}: {difference}")));
         }
@@ -48,7 +50,7 @@ fn check_jobs(between_hosts: bool, few: &[(Option<&str>, Profile, usize, &[u32])
 }
 
 /// What holds under the plugin, whatever the built-in does.
-fn expect_right(endpoint: Endpoint<'_>, choices: &Choices) {
+fn expect_right(endpoint: Endpoint<'_>, choices: &Choices, release: u32) {
     let expect = |holds: bool, what: &str| assert!(holds, "{endpoint}: expected {what}: {choices:#?}");
     expect(choices.providers.iter().eq(["srd"]), "the plugin's lanes");
     if endpoint.maps_memory() {
@@ -58,8 +60,11 @@ fn expect_right(endpoint: Endpoint<'_>, choices: &Choices) {
             "small puts in shared memory",
         );
     }
-    let protocols = || choices.tables.values().flat_map(Table::values);
-    expect(protocols().all(|it| it.method != Method::Emulation), "RDMA");
+    // UCX 1.18 has no get that handles errors.
+    let may_offload =
+        |operation: &str| release > 18 || !endpoint.handles_errors || !operation.starts_with("get");
+    let mut tables = choices.tables.iter().filter(|(operation, _)| may_offload(operation));
+    expect(tables.all(|(_, table)| table.values().all(|it| it.method != Method::Emulation)), "RDMA");
     if endpoint.job.between_hosts {
         expect(choices.lanes.values().flatten().all(|transport| transport == "srd"), "srd in every lane");
         for send in SENDS {

@@ -154,7 +154,7 @@ fn connect_each(job: &Job, link: &Link, prints: bool) {
         if prints {
             println!("{NEXT}");
         }
-        let context = ucp::Context::new(ALL_FEATURES, &[("NUM_PPN", &ranks.to_string())]).unwrap();
+        let context = context_on_either_srd(ALL_FEATURES, &[("NUM_PPN", &ranks.to_string())]);
         let app = App::on_any_transport(ucp::Worker::new(&context).unwrap());
         let mode = if handles_errors { ErrorMode::Peer } else { ErrorMode::None };
         let ep = app.connect(&link.swap(app.address().unwrap()), mode).unwrap();

@@ -137,3 +137,20 @@ pub fn ucx_release() -> u32 {
     let output = Setup::hosts(2).output(|| println!("<{}>", ucx_client::version().unwrap().1));
     output.split(['<', '>']).nth(1).unwrap().parse().unwrap()
 }
+
+/// A context for a process that may be without the plugin. The built-in srd of NIXL's wheel finds no
+/// device under a recent rdma-core, unless that takes the place of the wheel's libibverbs.
+pub fn context_on_either_srd(features: u32, settings: &[(&str, &str)]) -> Context {
+    let paths = library_path();
+    let mut files =
+        std::env::split_paths(&paths).filter_map(|directory| directory.read_dir().ok()).flatten().flatten();
+    let bundled = files.find(|file| file.file_name().as_encoded_bytes().starts_with(b"libibverbs-"));
+    if let Some(bundled) = bundled.filter(|_| uct_abi::loader::loaded("libuct_srd").is_empty()) {
+        // SAFETY: both are copies of rdma-core, and stay loaded.
+        unsafe {
+            let libefa = libc::dlopen(c"libefa.so.1".as_ptr(), libc::RTLD_NOW);
+            uct_abi::loader::supplant(&bundled.path(), libc::dlsym(libefa, c"efadv_query_device".as_ptr()));
+        }
+    }
+    Context::new(features, settings).unwrap()
+}

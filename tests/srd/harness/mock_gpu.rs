@@ -8,10 +8,12 @@ use std::ffi::{CStr, CString, c_char, c_uint, c_void};
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::{mem, ops::Range, ptr};
-use uct_abi::layout::{Component, DeviceResource, Md, MdAttr, Transport};
+use uct_abi::layout::{Component, DeviceResource, IfaceConfig, IfaceOpen, Md, MdAttr, Transport};
+use uct_abi::sys as abi;
 
+const NO_FILE: RawFd = -1;
 const ALIGNMENT: usize = 64 << 10;
 const MEMORY_TYPE: sys::ucs_memory_type_t = sys::UCS_MEMORY_TYPE_CUDA;
 
@@ -63,6 +65,15 @@ impl Drop for GpuMemory {
     }
 }
 
+/// GPU memory that no NIC may register, which UCP therefore has to copy. Unlike the other kind, the
+/// component's transport can reach it, so this comes before any context.
+pub fn unregistrable(bytes: &[u8]) -> Buffer {
+    let buffer = Buffer::from_bytes(bytes);
+    let start = buffer.address() as usize;
+    ALLOCATIONS.lock().unwrap().push((start..start + bytes.len(), NO_FILE, u8::MAX));
+    buffer
+}
+
 /// The settings under which UCP uses the component.
 pub fn enable(setup: super::Setup) -> super::Setup {
     setup.set("UCX_TLS", "srd,mock_gpu").set("UCX_MEMTYPE_CACHE", "n")
@@ -86,9 +97,11 @@ pub fn load() {
     unsafe {
         let original = loopback.raw.cast::<Component>();
         let first_transport = (*original).tl_list.next.byte_sub(mem::offset_of!(Transport, list));
+        LOOPBACK_OPEN.get_or_init(|| (*first_transport.cast::<Transport>()).iface_open);
         let transport = Transport {
             name: c_name("mock_gpu"),
             query_devices,
+            iface_open,
             ..first_transport.cast::<Transport>().read()
         };
         let component =
@@ -101,6 +114,35 @@ pub fn load() {
             Box::into_raw(Box::new(transport)),
         );
     }
+}
+
+static LOOPBACK_OPEN: OnceLock<IfaceOpen> = OnceLock::new();
+
+/// The loopback interface, with the short get by which UCP copies from a GPU.
+unsafe extern "C" fn iface_open(
+    md: *mut Md,
+    worker: abi::uct_worker_h,
+    params: *const abi::uct_iface_params_t,
+    config: *const IfaceConfig,
+    iface: *mut abi::uct_iface_h,
+) -> i8 {
+    unsafe extern "C" fn get_short(
+        _: abi::uct_ep_h,
+        into: *mut c_void,
+        length: c_uint,
+        from: u64,
+        _: usize,
+    ) -> i8 {
+        // SAFETY: UCP passes a buffer, and memory of the kind that the CPU can read.
+        unsafe { into.copy_from(from as *const c_void, length as usize) };
+        Status::OK.0
+    }
+    // SAFETY: UCX's own arguments, and an interface starts with its operations.
+    unsafe {
+        assert_eq!(LOOPBACK_OPEN.get().unwrap()(md, worker, params, config, iface), Status::OK.0);
+        (**iface).ops.ep_get_short = Some(get_short);
+    }
+    Status::OK.0
 }
 
 /// UCP keeps a domain only if it has a device.
@@ -127,8 +169,22 @@ unsafe extern "C" fn md_open(
         Status::UNSUPPORTED
     }
     extern "C" fn close(_: Box<Domain>) {}
+    extern "C" fn done() -> Status {
+        Status::OK
+    }
+    extern "C" fn register(
+        md: usize,
+        _: usize,
+        _: usize,
+        _: usize,
+        handle: &mut mem::MaybeUninit<usize>,
+    ) -> Status {
+        handle.write(md);
+        Status::OK
+    }
     let mut ops = [unsupported as *const (); 16];
     (ops[0], ops[1], ops[7]) = (close as *const (), query as *const (), query_memory as *const ());
+    (ops[5], ops[6], ops[8]) = (register as *const (), done as *const (), done as *const ());
     let domain = Box::leak(Box::new(Domain { md: Md { ops: ptr::null(), component }, ops }));
     domain.md.ops = domain.ops.as_ptr().cast();
     // SAFETY: an output.
@@ -141,6 +197,13 @@ unsafe extern "C" fn query(_: *mut Md, attr: *mut MdAttr) -> Status {
     unsafe {
         function::<unsafe extern "C" fn(*mut MdAttr)>(c"uct_md_base_md_query")(attr);
         (*attr).access_mem_types = 0;
+        if ALLOCATIONS.lock().unwrap().iter().any(|allocation| allocation.1 == NO_FILE) {
+            // As `cuda_copy` does. The loopback transport adds its key of 0 to each address.
+            (*attr).flags = (sys::UCT_MD_FLAG_REG | sys::UCT_MD_FLAG_NEED_RKEY).into();
+            (*attr).reg_mem_types = 1 << MEMORY_TYPE | 1 << sys::UCS_MEMORY_TYPE_HOST;
+            (*attr).access_mem_types = 1 << MEMORY_TYPE;
+            (*attr).cache_mem_types = (*attr).reg_mem_types;
+        }
         (*attr).detect_mem_types = 1 << MEMORY_TYPE;
         (*attr).dmabuf_mem_types = if fabric().config().gpu_by_address { 0 } else { 1 << MEMORY_TYPE };
     }
@@ -175,7 +238,7 @@ unsafe extern "C" fn query_memory(_: *mut Md, address: usize, _: usize, attr: *m
             dmabuf_offset: address - range.start,
         };
         if field_mask & FLAGS_FIELD != 0 {
-            (*attr).flags = sys::UCS_MEM_FLAG_REGISTRABLE as u8;
+            (*attr).flags = if *fd == NO_FILE { 0 } else { sys::UCS_MEM_FLAG_REGISTRABLE as u8 };
         }
     }
     Status::OK
