@@ -75,11 +75,14 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             break;
         }
         if stage == Stage::TimePlugin {
-            say!("\n8-byte active messages{caveat}")?;
+            say!("\nTraffic through UCP{caveat}. A setting stands for the plugin with it, under UCX_SRD_.")?;
         }
         if !tally.show(stage, run_stage(options, stage, &mut meeting)?)? {
             break;
         }
+    }
+    if !tally.timings.is_empty() {
+        say!("{}", timing::table(&tally.timings))?;
     }
     say!("\n{} passed, {} failed, {} skipped", tally.passed, tally.failed, tally.skipped)?;
     Ok(if tally.failed == 0 && tally.passed > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -128,16 +131,13 @@ struct Tally {
     passed: usize,
     failed: usize,
     skipped: usize,
+    timings: Vec<(&'static str, timing::Timing)>,
 }
 
 impl Tally {
     /// Prints and counts a stage. Gives false if it could not even begin, as later ones would not either.
     fn show(&mut self, stage: Stage, Finished { answer, log }: Finished<Answer>) -> Result<bool> {
-        let title = if stage.is_timing() {
-            format!("  {:<13}", stage.title())
-        } else {
-            format!("{}:", stage.title())
-        };
+        let title = format!("{}{}:", if stage.is_timing() { "  " } else { "" }, stage.title());
         match &answer {
             Ok(Answer::Checked(paths, outcomes)) => {
                 let mut sides: Vec<_> = paths
@@ -165,10 +165,7 @@ impl Tally {
                     say!("  {question:<25} {answer}")?;
                 }
             }
-            Ok(Answer::Timed(timing)) => {
-                let rate = timing.messages_per_second / 1e6;
-                say!("{title} {:8.2} us latency {rate:8.2} million a second", timing.latency_us)?;
-            }
+            Ok(Answer::Timed(timing)) => self.timings.push((stage.title(), timing.clone())),
             Ok(Answer::Unavailable(reason)) => {
                 self.skipped += 1;
                 say!("{title} skipped, as {reason}")?;

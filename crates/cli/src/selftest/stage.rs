@@ -27,6 +27,10 @@ pub enum Stage {
     Questions,
     TimePlugin,
     TimeBuiltin,
+    TimeUnjoined,
+    TimeHinted,
+    TimeLowLatency,
+    TimeWide,
 }
 
 impl Stage {
@@ -38,8 +42,13 @@ impl Stage {
             Self::VerbsWide => "verbs path, wide entries",
             Self::DirectWideToVerbsNarrow => "direct path to verbs path",
             Self::Questions => "open questions",
-            Self::TimePlugin => "this plugin",
-            Self::TimeBuiltin => "built-in srd",
+            Self::TimePlugin => "plugin",
+            Self::TimeBuiltin => "built-in",
+            // The plugin with one more setting, which `configure` takes from here.
+            Self::TimeUnjoined => "JOIN=n",
+            Self::TimeHinted => "PACKET_RATE_HINT=y",
+            Self::TimeLowLatency => "SL=8",
+            Self::TimeWide => "INLINE_SIZE=max",
         }
     }
 
@@ -55,15 +64,18 @@ impl Stage {
             Self::VerbsNarrow => Some((false, false)),
             Self::VerbsWide => Some((false, true)),
             Self::DirectWideToVerbsNarrow => Some((side == 0, side == 0)),
-            Self::Questions | Self::TimePlugin | Self::TimeBuiltin => None,
+            _ => None,
         }
     }
 
     pub fn is_timing(self) -> bool {
-        matches!(self, Self::TimePlugin | Self::TimeBuiltin)
+        self != Self::Questions && self.wanted(0).is_none()
     }
 
     pub fn configure(self, side: u8, command: &mut Command) {
+        if let Some((name, value)) = self.title().split_once('=') {
+            command.env(format!("UCX_SRD_{name}"), value);
+        }
         if let Some((direct, wide)) = self.wanted(side) {
             command.env("UCX_SRD_INLINE_SIZE", if wide { "max" } else { "32" });
             if direct {
@@ -124,10 +136,10 @@ pub fn run(&Options { stage, side, ref device, ref ucx }: &Options) -> Result<An
     if stage == Stage::Questions {
         return questions::ask(device?.md.name(), &link).map(Answer::Asked);
     }
-    let session = Rc::new(Session::connect(side, &session::open(&device?)?, link)?);
     if stage.is_timing() {
-        return Ok(Answer::Timed(timing::run(&session)?));
+        return Ok(Answer::Timed(timing::run(side, link, &device?.name)?));
     }
+    let session = Rc::new(Session::connect(side, &session::open(&device?)?, link)?);
 
     let ours = DataPath::of(session.iface())?;
     let mut paths = vec![session.exchange(&ours)?];

@@ -1,74 +1,127 @@
-//! Latency and rate of 8-byte active messages. Side 1 leads and measures.
+//! Times the benchmark's patterns through UCP, on the real clock. Side 1 leads and measures.
 
 use std::{
-    cell::Cell,
-    rc::Rc,
+    fmt::Write,
+    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
+use srd_launch::{Link, link::PATIENCE};
+use srd_patterns::{Kind, Part, Pattern, Port, Role, Style, UcpPort};
+use ucx_client::{Buffer, ucp};
 
-use super::session::Session;
+const PATTERNS: [Pattern; 10] = [
+    Pattern::new(Kind::PingPong, 8, 1),
+    Pattern::new(Kind::Send(Style::Blocking), 8, 64),
+    Pattern::new(Kind::Send(Style::Hinted), 8, 64),
+    Pattern::new(Kind::Send(Style::Hinted), 8, 1024),
+    Pattern::new(Kind::Send(Style::Hinted), 1024, 64),
+    Pattern::new(Kind::Put, 8, 64),
+    Pattern::new(Kind::Put, 8, 1024),
+    Pattern::new(Kind::Put, 4096, 64),
+    Pattern { scattered: true, ..Pattern::new(Kind::Put, 4096, 64) },
+    Pattern::new(Kind::Get, 4096, 64),
+];
+/// A pattern is timed for this long, in batches of laps that double until they take the second.
+const MEASURED: Duration = Duration::from_millis(60);
+const BATCH: Duration = Duration::from_millis(4);
+/// Idle turns between two looks at the other side, so that short waits hold no system call.
+const SPINS: u32 = 4096;
 
-const AM_ID: u8 = 6;
-const WARM_UP: Duration = Duration::from_millis(100);
-const MEASURED: Duration = Duration::from_millis(500);
-const BURST: u64 = 16_384;
-/// What a message asks of side 0.
-const NOTHING: u64 = 0;
-const ANSWER: u64 = 1;
-const STOP: u64 = 2;
+/// Nanoseconds per operation, for each pattern.
+pub type Timing = Vec<f64>;
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Timing {
-    /// Half the median round trip.
-    pub latency_us: f64,
-    pub messages_per_second: f64,
+struct Side {
+    role: Role,
+    link: Link,
+    port: UcpPort,
+    memory: Buffer,
 }
 
-pub fn run(session: &Rc<Session>) -> Result<Timing> {
-    let asked = Rc::new(Cell::new(NOTHING));
-    let latest = asked.clone();
-    session.iface().on_am(AM_ID, move |message| {
-        latest.set(message.data().try_into().map_or(STOP, u64::from_ne_bytes));
-    });
-    session.barrier()?;
-    let send = |what| session.post(|| session.ep.am_short(AM_ID, what, &[]));
-    let receive = || session.wait("a message", || asked.get() != NOTHING).map(|()| asked.replace(NOTHING));
-
-    if session.side == 0 {
-        while receive()? == ANSWER {
-            send(ANSWER)?;
-        }
-        return session.exchange(&Timing::default());
+impl Side {
+    /// Gives the leader's number to both, and so waits until the other side has come as far.
+    fn agree(&mut self, number: usize) -> Result<usize> {
+        let theirs = self.link.exchange(&number, || _ = self.port.progress())?;
+        Ok(if self.role == Role::Leader { number } else { theirs })
     }
 
-    let round_trips = |period| -> Result<Vec<Duration>> {
-        let (start, mut times) = (Instant::now(), Vec::new());
-        while times.is_empty() || start.elapsed() < period {
-            let sent = Instant::now();
-            send(ANSWER)?;
-            receive()?;
-            times.push(sent.elapsed());
+    /// Takes turns until only so many laps are left.
+    fn play(&mut self, part: &mut Part, laps_left: usize) -> Result<()> {
+        let (mut idle, mut since) = (0u32, None);
+        while part.laps_left() > laps_left {
+            if part.turn(&mut self.port) {
+                (idle, since) = (0, None);
+                continue;
+            }
+            idle = idle.wrapping_add(1);
+            if idle.is_multiple_of(SPINS) {
+                self.port.health()?;
+                self.link.has_value()?;
+                ensure!(
+                    since.get_or_insert_with(Instant::now).elapsed() < PATIENCE,
+                    "no end after {PATIENCE:?}"
+                );
+                thread::yield_now();
+            }
         }
-        Ok(times)
-    };
-    round_trips(WARM_UP)?;
-    let mut times = round_trips(MEASURED)?;
-    times.sort_unstable();
-
-    let (start, mut streamed) = (Instant::now(), 0);
-    while streamed == 0 || start.elapsed() < MEASURED {
-        session.burst(AM_ID, BURST, |_| NOTHING)?;
-        streamed += BURST;
+        self.port.health()
     }
-    round_trips(Duration::ZERO)?;
-    let timing = Timing {
-        latency_us: times[times.len() / 2].as_secs_f64() / 2.0 * 1e6,
-        messages_per_second: streamed as f64 / start.elapsed().as_secs_f64(),
-    };
-    send(STOP)?;
-    session.exchange(&timing)?;
-    Ok(timing)
+
+    fn check(&mut self, part: &mut Part, seed: u64) -> Result<()> {
+        part.begin_check(seed);
+        self.agree(0)?;
+        self.play(part, 0)?;
+        self.agree(0)?;
+        part.verify()
+    }
+
+    /// The median over the batches. The first lap of each is not timed, as the sides fall into step.
+    fn time(&mut self, pattern: Pattern, seed: u64) -> Result<f64> {
+        let mut part = Part::new(pattern, self.role, &self.memory);
+        self.check(&mut part, seed)?;
+        let (begun, mut wanted, mut times) = (Instant::now(), 1, Vec::new());
+        while let laps @ 1.. =
+            self.agree(if times.is_empty() || begun.elapsed() < MEASURED { wanted } else { 0 })?
+        {
+            part.begin(1 + laps);
+            self.play(&mut part, laps)?;
+            let start = Instant::now();
+            self.play(&mut part, 0)?;
+            let taken = start.elapsed();
+            times.push(taken.as_nanos() as f64 / (laps * pattern.messages()) as f64);
+            wanted = if taken < BATCH { 2 * laps } else { laps };
+        }
+        times.sort_by(f64::total_cmp);
+        times.get(times.len() / 2).copied().context("the other side timed nothing")
+    }
+}
+
+/// Checks the data of each pattern and times it, on the one `srd` device of this name.
+pub fn run(side: u8, link: Link, device: &str) -> Result<Timing> {
+    let role = if side == 1 { Role::Leader } else { Role::Peer(0) };
+    let context = ucp::Context::new(srd_patterns::FEATURES, &[("TLS", "srd"), ("NET_DEVICES", device)])?;
+    let memory = Buffer::new(PATTERNS.iter().map(|pattern| pattern.memory(role)).fold(0, usize::max));
+    let mut port = UcpPort::new(ucp::Worker::new(&context)?, &memory)?;
+    let card = link.exchange(port.card(), || ())?;
+    port.connect(&card)?;
+    let mut own = Side { role, link, port, memory };
+    let times = PATTERNS.into_iter().zip(1..).map(|(pattern, seed)| own.time(pattern, seed).context(pattern));
+    let ours = times.collect::<Result<Timing>>()?;
+    let theirs = own.link.exchange(&ours, || _ = own.port.progress())?;
+    Ok(if role == Role::Leader { ours } else { theirs })
+}
+
+/// The timings side by side, each under its title.
+pub fn table(columns: &[(&str, Timing)]) -> String {
+    let mut text = format!("  {:<32}", "ns per operation");
+    columns.iter().for_each(|(title, _)| _ = write!(text, " {title:>9}"));
+    for (row, pattern) in PATTERNS.iter().enumerate() {
+        _ = write!(text, "\n  {:<32}", pattern.to_string());
+        for (title, times) in columns {
+            let (time, width) = (times.get(row).unwrap_or(&f64::NAN), title.len().max(9));
+            _ = write!(text, " {time:>width$.1}");
+        }
+    }
+    text
 }

@@ -61,7 +61,12 @@ fn every_data_path_is_checked_and_timed_beside_the_builtin() {
     for check in ["am_short", "am_zcopy", "put_short", "put_sgl", "get_bcopy", "get_zcopy", "wakeup"] {
         assert_eq!(passes(&report, check), 5, "{check}: {report}");
     }
-    assert_eq!(report.matches("us latency").count(), 2, "{report}");
+    assert_has(&report, "plugin  built-in    JOIN=n PACKET_RATE_HINT=y      SL=8 INLINE_SIZE=max");
+    for pattern in ["Ping-pong of 8 B", "1024 hinted sends of 8 B", "64 consecutive gets of 4 KiB"] {
+        let times = report.lines().find_map(|line| line.trim().strip_prefix(pattern)).unwrap_or_default();
+        let times = times.split_whitespace().filter(|time| time.parse().is_ok_and(|time: f64| time > 0.0));
+        assert_eq!(times.count(), 6, "{pattern}: {report}");
+    }
     assert_has(&report, "not EFA figures");
     assert_has(&report, " 0 failed");
     assert!(!report.contains("    | "), "UCX logged something: {report}");
@@ -74,7 +79,7 @@ fn what_the_device_lacks_is_skipped_and_not_passed() {
     assert_has(&report, "direct path, narrow entries: skipped");
     assert_has(&report, "verbs path, wide entries: skipped");
     assert_eq!((passes(&report, "am_bcopy"), passes(&report, "put_zcopy")), (1, 0), "{report}");
-    assert!(!report.contains("us latency"));
+    assert!(!report.contains("ns per operation"));
 }
 
 #[test]
