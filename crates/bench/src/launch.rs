@@ -62,8 +62,13 @@ fn command(case: &Case, column: Column, fabric: &Fabric, profile: Option<&Path>)
     } else {
         command.env("LD_LIBRARY_PATH", ucx_client::BUILD_LIBRARY_PATH);
     }
-    // The hosts of a row share a machine, and would otherwise use its memory.
-    command.env("UCX_TLS", "srd").env("FI_EFA_ENABLE_SHM_TRANSFER", "0").env("FI_PROVIDER", "efa");
+    // The hosts of a row share a machine, and would otherwise use its memory. UCP's rows name srd to
+    // their contexts instead, because the plugin offers UCP more when this variable rules that out.
+    match case.work {
+        Work::Osu(_) | Work::Ucp(_) => command.env_remove("UCX_TLS"),
+        _ => command.env("UCX_TLS", "srd"),
+    };
+    command.env("FI_EFA_ENABLE_SHM_TRANSFER", "0").env("FI_PROVIDER", "efa");
     command.env("UCX_LOG_FILE", "stderr").env("UCX_WARN_UNUSED_ENV_VARS", "n");
     if column == Column::Baseline {
         let path = env::var_os(BASELINE).map(PathBuf::from).filter(|path| path.ends_with(srd_launch::PLUGIN));

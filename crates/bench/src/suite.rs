@@ -221,7 +221,7 @@ pub fn all() -> Vec<Suite> {
         short("main", gains(HOST_TIME)),
         short("rma", rma()),
         short("scale", scale()),
-        long("peers", crowds.concat()),
+        short("peers", crowds.concat()),
         short("thread", thread()),
         short("life", alike(["life-open", "life-connect", "life-first", "life-idle"], NO_SLOWER)),
         short("memory", vec![row("life-heap", Target::Below(256.0)), row("life-pinned", NO_SLOWER)]),

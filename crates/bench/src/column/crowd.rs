@@ -3,7 +3,7 @@
 use std::{cell::Cell, rc::Rc};
 
 use anyhow::{Result, ensure};
-use efa_fabric::{Fabric, NicId};
+use efa_fabric::{Detention, Fabric, NicId};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucx_client::{
     Status,
@@ -64,6 +64,7 @@ struct Peer {
 pub struct Crowd {
     direction: Direction,
     burst: usize,
+    device: Detention,
     hub: Iface,
     peers: Vec<Peer>,
     next: usize,
@@ -95,6 +96,19 @@ impl Account for HeapGrowth {
     }
 }
 
+/// Carries out what has been rung. The device's usual step would also look at every completion queue,
+/// which with thousands of them empties the caches.
+fn step(device: Detention, meter: &mut Meter) -> usize {
+    let mut rung = Vec::new();
+    device.detain(&mut rung);
+    for request in &rung {
+        assert!(device.deliver(request.ticket), "a peer has no receive posted");
+        device.complete(request.ticket);
+    }
+    meter.count_step(rung.len());
+    rung.len()
+}
+
 fn send(peers: &mut [Peer], numbers: &[usize]) {
     for &number in numbers {
         let Peer { ep, sent, .. } = &mut peers[number];
@@ -120,8 +134,16 @@ impl Crowd {
             tally.listen(&iface);
             peers.push(Peer { iface, ep: None, sent: 0 });
         }
-        let mut crowd =
-            Self { direction, burst: case.burst, hub, peers, next: 0, tally, bytes_per_peer: 0.0 };
+        let mut crowd = Self {
+            direction,
+            burst: case.burst,
+            device: Detention::current()?,
+            hub,
+            peers,
+            next: 0,
+            tally,
+            bytes_per_peer: 0.0,
+        };
         crowd.meet(meter)?;
         Ok(crowd)
     }
@@ -156,7 +178,7 @@ impl Crowd {
             Direction::FanOut => account.charge(meter, || send(peers, numbers)),
             Direction::Incast => send(peers, numbers),
         }
-        while meter.step() > 0 || tally.total.get() < due {
+        while step(self.device, meter) > 0 || tally.total.get() < due {
             account.charge(meter, || while hub.progress() > 0 {});
             numbers.iter().for_each(|&number| while peers[number].iface.progress() > 0 {});
         }

@@ -135,17 +135,22 @@ impl Meter {
         gross - timer
     }
 
-    /// Lets the device do all that has been rung, and returns the number of entries. The clock
-    /// advances by what the model would take for them.
+    /// Lets the device do all that has been rung, and returns the number of entries.
     pub fn step(&mut self) -> usize {
-        let (entries, model) = (self.device.step(), Assumptions::default());
+        let entries = self.device.step();
+        self.count_step(entries);
+        entries
+    }
+
+    /// Counts a step of the device, and advances the clock by what the model would take for it.
+    pub fn count_step(&mut self, entries: usize) {
+        let model = Assumptions::default();
         self.sample += Sample { entries, trips: (entries > 0).into(), ..Sample::default() };
         if self.timeline != Timeline::Real {
             self.clock.catch_up();
             self.clock.pass((2 * model.trip() + entries as u64 * model.entry()) / NANOSECOND);
             self.clock.show(0.0);
         }
-        entries
     }
 
     /// The totals since the last call.
