@@ -49,7 +49,12 @@ static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 #[unsafe(link_section = ".init_array")]
 static READ_ENVIRONMENT: extern "C" fn() = read_environment;
 
-extern "C" fn read_environment() {
+/// Runs once, when this library is initialised or when one that is initialised earlier needs it.
+pub extern "C" fn read_environment() {
+    static BEGUN: AtomicBool = AtomicBool::new(false);
+    if BEGUN.swap(true, Relaxed) {
+        return;
+    }
     let Some(directory) = env::var_os(FABRIC_VARIABLE).map(PathBuf::from) else { return };
     let host = env::var_os(HOST_VARIABLE).unwrap_or("0".into());
     let Some(host) = host.to_str().and_then(|text| text.trim().parse().ok()) else {

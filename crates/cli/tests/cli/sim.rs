@@ -50,6 +50,21 @@ fn each_host_is_a_node_with_a_name_and_a_boot_id() {
 }
 
 #[test]
+fn a_program_that_links_ucx_crosses_hosts_on_the_nic_by_default() {
+    let here = Installation::new();
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/perftest.sh");
+    let mut command = here.command("run --sim --counters");
+    command
+        .arg(script)
+        .args(["-t", "tag_lat", "-n", "100", "-w", "0"])
+        .env("CARGO_TARGET_DIR", here.path("built"));
+    let printed = expect(command.env("UCX_LOG_LEVEL", "info"), 0);
+    let counter = |name| printed.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
+    assert!(counter("sends ") >= Some(200) && counter("datagrams ") == Some(0), "{printed}");
+    assert_has(&printed, "[host1:");
+}
+
+#[test]
 fn ctrl_c_during_the_set_up_keeps_the_command_from_starting() {
     let here = Installation::new();
     // The set-up cannot end before somebody reads this file.

@@ -10,7 +10,7 @@ use libc::{addrinfo, hostent, utsname};
 use rustix::{fs::Access, io::Errno};
 
 use super::{export, finish, next};
-use crate::process::{Placement, placement};
+use crate::process::{Placement, placement, read_environment};
 
 fn is_node(placement: &Placement, host: usize) -> bool {
     let boot_id = topology::sysfs_root(&placement.directory, host).join(node::BOOT_ID);
@@ -20,6 +20,8 @@ fn is_node(placement: &Placement, host: usize) -> bool {
 /// The name of this process's host, if that is a node of its own.
 pub(super) fn own_name() -> Option<&'static CStr> {
     static NAME: OnceLock<Option<CString>> = OnceLock::new();
+    // A UCX that the program links asks for the name and the boot id before our initialiser has run.
+    read_environment();
     let placement = placement()?;
     let find =
         || CString::new(node::name(placement.host)).ok().filter(|_| is_node(placement, placement.host));

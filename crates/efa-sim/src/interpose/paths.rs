@@ -43,15 +43,16 @@ fn node_file(path: &[u8]) -> Option<&'static str> {
 /// # Safety
 /// `path` is null or a C string.
 unsafe fn redirect(path: *const c_char) -> Option<Redirect> {
-    let sysfs = &placement().filter(|_| !path.is_null())?.sysfs;
     // SAFETY: the caller's duty.
-    let path = unsafe { CStr::from_ptr(path) }.to_bytes();
+    let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?.to_bytes();
+    let of_node = node_file(path);
+    let sysfs = &placement()?.sysfs;
     let (real, device) = if let Some(node) = path.strip_prefix(b"/dev/infiniband/") {
         // UCX doubles the slash.
         let index: usize =
             str::from_utf8(node).ok()?.trim_start_matches('/').strip_prefix("uverbs")?.parse().ok()?;
         (sysfs.join(format!("class/infiniband_verbs/uverbs{index}/dev")), Some(index))
-    } else if let Some(file) = node_file(path) {
+    } else if let Some(file) = of_node {
         (sysfs.join(file), None)
     } else {
         (sysfs.join(OsStr::from_bytes(path.strip_prefix(b"/sys/").filter(|rest| is_mock_sysfs(rest))?)), None)
