@@ -5,7 +5,7 @@ use std::{env, error::Error, path::PathBuf};
 
 /// The functions that every supported release exports; loading fails if one is absent.
 const FUNCTIONS: &[&str] = &[
-    "ucs_(async_context_(create|destroy)|status_string|log_(push|pop)_handler)",
+    "ucs_(config_parser_fill_opts|async_context_(create|destroy)|status_string|log_(push|pop)_handler)",
     "ucs_(vfs_path_(read_file|list_dir)|string_buffer_(init|cleanup|cstr))",
     "ucs_topo_(sys_device_bdf_name|find_device_by_bdf_name)",
     "uct_(query_components|release_component_list|component_query|config_(release|get|modify))",

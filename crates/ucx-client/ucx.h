@@ -1,4 +1,5 @@
 #include <ucp/api/ucp.h>
+#include <ucs/config/parser.h>
 #include <ucs/debug/log_def.h>
 #include <ucs/vfs/base/vfs_obj.h>
 #include <uct/api/uct.h>

@@ -5,6 +5,7 @@
 mod output;
 
 mod agent;
+mod choices;
 mod doctor;
 mod run;
 mod selftest;
@@ -31,6 +32,8 @@ use crate::output::Unwritable;
 enum Cli {
     /// Start a command with the plugin loaded
     Run(run::Options),
+    /// Print what `run` sets, for a shell, a Dockerfile or a ucx.conf
+    Env(run::env::Options),
     /// Show what is installed and whether srd would work, with a fix for each problem
     Doctor(doctor::Options),
     /// Check every operation on every data path, then compare with UCX's built-in srd
@@ -43,18 +46,22 @@ enum Cli {
     Stage(selftest::stage::Options),
     #[command(hide = true)]
     Sweep(sim::SweepOptions),
+    #[command(hide = true)]
+    Choices(choices::Options),
 }
 
 fn main() -> ExitCode {
     let (outcome, failure) = match Cli::try_parse() {
         _ if run::rsh::is_this_program() => (run::rsh::main(), run::rsh::OWN_FAILURE),
         Ok(Cli::Run(options)) => (run::main(&options), run::OWN_FAILURE),
+        Ok(Cli::Env(options)) => (run::env::main(&options), 1),
         Ok(Cli::Doctor(options)) => (doctor::main(&options), 1),
         Ok(Cli::Selftest(options)) => (selftest::main(&options), 1),
         Ok(Cli::Stat(options)) => (stat::main(&options), 1),
         Ok(Cli::Probe(options)) => (agent::serve(|| doctor::probe::run(&options)), 1),
         Ok(Cli::Stage(options)) => (agent::serve(|| selftest::stage::run(&options)), 1),
         Ok(Cli::Sweep(options)) => (sim::sweep(&options), 1),
+        Ok(Cli::Choices(options)) => (agent::serve(|| choices::answer(&options)), 1),
         Err(usage) => (show_usage(&usage), 1),
     };
     outcome.unwrap_or_else(|error| {

@@ -157,9 +157,18 @@ fn output(file: Option<&Path>) -> Result<Box<dyn Write>> {
     Ok(Box::new(File::create(file).with_context(|| format!("cannot write counters to {}", file.display()))?))
 }
 
+/// A healthy run has requests that end with an error status too. Those get rows of their own.
 fn counters_text(fabric: &Fabric) -> Result<String> {
-    let counters = serde_json::to_value(fabric.counters())?;
-    let lines =
-        counters.as_object().into_iter().flatten().map(|(name, value)| format!("{name:<21}{value}\n"));
-    Ok(lines.collect())
+    let mut counters = fabric.counters();
+    counters.errors = counters.errors.saturating_sub(counters.refused + counters.undelivered);
+    let row = |(name, value): (&String, &serde_json::Value)| {
+        let meaning = match &**name {
+            "errors" => "requests that failed for any reason but `refused` and `undelivered`",
+            "refused" => "sends that a busy receiver turned away, and that the plugin sends again",
+            "undelivered" => "requests to a peer that had gone, as is usual when a job ends",
+            _ => "",
+        };
+        format!("{name:<21}{:<13} {meaning}", value.to_string()).trim_end().to_owned() + "\n"
+    };
+    Ok(serde_json::to_value(counters)?.as_object().into_iter().flatten().map(row).collect())
 }

@@ -1,11 +1,6 @@
 //! The handle through which a program owns, watches and disturbs a fabric.
 
-use std::{
-    env,
-    ffi::OsString,
-    io,
-    path::{Path, PathBuf},
-};
+use std::{env, ffi::OsString, io, path::Path};
 
 use serde::{Deserialize, Serialize};
 
@@ -88,8 +83,12 @@ impl Fabric {
 
     /// The fabric that this process was started on. The handle does not keep the files alive.
     pub fn current() -> Result<Self, Error> {
-        let path = PathBuf::from(env::var_os(FABRIC_VARIABLE).ok_or(Error::Absent)?);
-        Ok(Self { shared: Shared::open(&path).map_err(files_error(&path))?, _directory: None })
+        Self::watch(env::var_os(FABRIC_VARIABLE).ok_or(Error::Absent)?.as_ref())
+    }
+
+    /// The fabric in a directory. The handle does not keep the files alive.
+    pub fn watch(path: &Path) -> Result<Self, Error> {
+        Ok(Self { shared: Shared::open(path).map_err(files_error(path))?, _directory: None })
     }
 
     fn build(config: &Config) -> Result<Directory, Error> {

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::Link;
 
@@ -27,7 +28,9 @@ impl Running {
 
     /// Starts `command`, and keeps its standard output and error for [`finish`](Self::finish).
     pub fn captured(command: &mut Command) -> Result<Self> {
-        let output = tempfile::tempfile().context("cannot create a temporary file")?;
+        let output = File::from(
+            memfd_create("output", MemfdFlags::CLOEXEC).context("cannot create a file in memory")?,
+        );
         let mut running = Self::start(command.stdout(output.try_clone()?).stderr(output.try_clone()?))?;
         running.output = Some(output);
         Ok(running)

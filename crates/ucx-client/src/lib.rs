@@ -22,6 +22,7 @@
 mod buffer;
 mod library;
 pub mod log;
+pub mod settings;
 mod status;
 pub mod ucp;
 pub mod uct;

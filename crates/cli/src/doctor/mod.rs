@@ -24,7 +24,6 @@ use serde::Serialize;
 use crate::{
     agent::{self, Agent, Finished},
     launch::{self, Srd},
-    run::defaults,
     sim::SimOptions,
     ucx::UcxOption,
 };
@@ -78,25 +77,27 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     Ok(if report.works { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn probe(ucx: &UcxOption, srd: Srd, nics: usize) -> Result<Finished<Findings>> {
+fn probe(ucx: &UcxOption, srd: Srd) -> Result<Finished<Findings>> {
     let mut command = agent::command("probe")?;
     ucx.pass_to(&mut command);
     launch::load_into(&mut command, srd, None)?;
     if srd == Srd::Plugin {
-        defaults::apply(&mut command, srd, nics);
         command.arg("--open").env("UCX_LOG_LEVEL", env::var_os("UCX_LOG_LEVEL").unwrap_or("diag".into()));
     }
     Agent::start(command)?.finish()
 }
 
-pub fn examine(ucx: &UcxOption) -> Result<Report> {
+/// The EFAs of this machine, or of this host of a software fabric.
+pub fn nics() -> Vec<Nic> {
     let fabric = Fabric::current().ok();
     let host = env::var(HOST_VARIABLE).ok().and_then(|host| host.parse().ok()).unwrap_or(0);
     let sysfs = fabric.as_ref().map(|fabric| topology::sysfs_root(fabric.path(), host));
-    let mut nics =
-        hardware::find(&sysfs.or(env::var_os("SYSFS_PATH").map(PathBuf::from)).unwrap_or("/sys".into()));
+    hardware::find(&sysfs.or(env::var_os("SYSFS_PATH").map(PathBuf::from)).unwrap_or("/sys".into()))
+}
 
-    let Finished { answer, log } = probe(ucx, Srd::Plugin, nics.len())?;
+pub fn examine(ucx: &UcxOption) -> Result<Report> {
+    let mut nics = nics();
+    let Finished { answer, log } = probe(ucx, Srd::Plugin)?;
     let nothing = Findings::default();
     let findings = answer.as_ref().unwrap_or(&nothing);
     for nic in &mut nics {
@@ -109,13 +110,13 @@ pub fn examine(ucx: &UcxOption) -> Result<Report> {
         works: false,
         version: env!("CARGO_PKG_VERSION"),
         system: format!("Linux {} {}", system.release().display(), system.machine().display()),
-        software_device: fabric.is_some(),
+        software_device: Fabric::current().is_ok(),
         plugin: findings.plugin.clone().map_or_else(|| launch::library(launch::PLUGIN), Ok)?,
         ucx: findings.ucx.clone(),
         other_ucx: ucx.others(),
         rdma_core: findings.rdma_core.clone(),
         srd_under_run: findings.selected,
-        srd_in_this_environment: probe(ucx, Srd::Inherited, nics.len())?.answer.unwrap_or_default().selected,
+        srd_in_this_environment: probe(ucx, Srd::Inherited)?.answer.unwrap_or_default().selected,
         locked_memory_limit: (locked != RLIM_INFINITY).then_some(locked),
         settings: variables.filter(|(name, _)| name.starts_with("UCX_")).collect(),
         nics,

@@ -7,11 +7,7 @@ use super::{
     hardware::Nic,
     probe::{Findings, Selected},
 };
-use crate::{
-    agent::Failure,
-    launch::Srd,
-    run::defaults::{DomainLimit, SettingFiles, UNUSED_NICS_FIX, unused_nics},
-};
+use crate::{agent::Failure, choices::Choices};
 
 /// The first releases of rdma-core with direct rings, and with wide entries.
 const DIRECT_RINGS: u32 = 59;
@@ -136,13 +132,11 @@ fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
 }
 
 fn in_settings(report: &Report) -> Vec<Problem> {
-    let (files, mut problems) = (SettingFiles::read(), Vec::new());
-    if let Some(list) = files.choice("UCX_TLS").filter(|list| !selects_srd(list)) {
+    let (mut choices, mut problems) = (Choices::default(), Vec::new());
+    choices.read_ucx(&["UCX_TLS"], None);
+    if let Some(list) = choices.get("UCX_TLS").filter(|list| !list.is_empty() && !selects_srd(list)) {
         let fix = "add srd to the list, in lower case, as in UCX_TLS=srd,sm,self";
         problems.push(error(format!("UCX_TLS={list} leaves srd out"), fix));
-    }
-    if let DomainLimit::Unsafe = files.domain_limit(Srd::Plugin, report.nics.len()) {
-        problems.push(warning(unused_nics(report.nics.len()), UNUSED_NICS_FIX));
     }
     if let Some(bytes) = report.locked_memory_limit.filter(|_| !report.software_device) {
         problems.push(warning(

@@ -1,8 +1,10 @@
-//! The settings that clients need to use srd, given only where the user has made no choice.
+//! The settings that clients need to use srd well, given only where the user has made no choice.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, ffi::OsString};
 
-use crate::launch::{self, Srd};
+use anyhow::{Result, ensure};
+
+use crate::{choices::Choices, launch::Srd};
 
 /// Each setting's names, of which the first is set, and its value.
 const MPI: [(&[&str], &str); 5] = [
@@ -13,98 +15,78 @@ const MPI: [(&[&str], &str); 5] = [
     (&["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"], "ucx"),
 ];
 
-const DOMAIN_LIMIT: &str = "UCX_MAX_COMPONENT_MDS";
-/// UCP's default for that limit.
-const DOMAINS_PER_COMPONENT: usize = 16;
-/// UCP overruns a table past 64 memory domains; 16 are left for shared memory, TCP and GPUs.
-const DOMAINS_FOR_NICS: usize = 48;
+/// The NICs that one transfer is spread over: as many as share a PCI switch with a GPU.
+pub const MOST_RAILS: usize = 4;
+/// Settings that follow the number of NICs, each with UCP's default and our highest value.
+const RAILS: [(&[&str], usize, usize); 2] =
+    [(&["UCX_MAX_RNDV_RAILS"], 2, MOST_RAILS), (&["UCX_MAX_RMA_RAILS"], 1, MOST_RAILS)];
+/// The plugin needs no help with this. UCP holds 64 domains, and 16 are left for shared memory, TCP and GPUs.
+const BUILTIN_DOMAINS: (&[&str], usize, usize) = (&["UCX_MAX_COMPONENT_MDS"], 16, 48);
 
-pub fn apply(command: &mut Command, srd: Srd, nics: usize) -> DomainLimit {
-    let files = SettingFiles::read();
-    for (names, value) in MPI {
+const MODULES: &str = "UCX_MODULES";
+const TRANSPORTS: &str = "UCX_TLS";
+/// UCX's modules for verbs, and the one that would bring them in. The plugin needs none of them.
+const VERBS_MODULES: [&str; 3] = ["ib", "efa", "rdmacm"];
+/// Without those and TCP, only the plugin reaches another host.
+const NOTHING_ELSE: [(&[&str], &str); 2] = [(&[MODULES], "^ib,efa,rdmacm"), (&[TRANSPORTS], "^tcp")];
+
+/// What the settings depend on.
+pub struct Job<'a> {
+    pub srd: Srd,
+    pub nics: usize,
+    /// Whether it must fail between hosts if the plugin is missing.
+    pub requires_plugin: bool,
+    /// The program and its arguments, where they are known.
+    pub words: &'a [OsString],
+}
+
+impl Job<'_> {
+    /// The variables and their values. One that the environment has already keeps its value, and one
+    /// that the user has chosen in any other way is left out.
+    pub fn settings(&self) -> Result<Vec<(&'static str, OsString)>> {
+        let wanted = self.wanted();
+        let for_ucx: Vec<&str> =
+            wanted.iter().map(|(names, _)| names[0]).filter(|name| name.starts_with("UCX_")).collect();
+        let mut choices = Choices::default();
+        choices.read_open_mpi();
+        choices.read_ucx(&for_ucx, self.words.first().map(|program| &**program));
+        if self.requires_plugin {
+            check_nothing_else(&choices)?;
+        }
+
         let in_arguments =
-            |name: &str| command.get_args().any(|word| word == name.trim_start_matches("OMPI_MCA_"));
-        if !names.iter().any(|name| files.choice(name).is_some() || in_arguments(name)) {
-            command.env(names[0], value);
-        }
+            |name: &str| self.words.iter().any(|word| word == name.trim_start_matches("OMPI_MCA_"));
+        let is_chosen =
+            |name: &&str| choices.get(name).is_some() || name.starts_with("OMPI_") && in_arguments(name);
+        let setting = |(names, value): (&[&'static str], String)| {
+            let ours = (!names.iter().any(is_chosen)).then(|| value.into());
+            Some((names[0], env::var_os(names[0]).or(ours)?))
+        };
+        Ok(wanted.into_iter().filter_map(setting).collect())
     }
 
-    let domain_limit = files.domain_limit(srd, nics);
-    if domain_limit == DomainLimit::Raise {
-        command.env(DOMAIN_LIMIT, nics.to_string());
-    }
-    domain_limit
-}
-
-pub fn unused_nics(nics: usize) -> String {
-    format!("UCP will use only {DOMAINS_PER_COMPONENT} of the {nics} NICs")
-}
-
-pub const UNUSED_NICS_FIX: &str = "list the transports and leave out ib and ud, as in UCX_TLS=srd,sm,self, so that `ucx-srd run` can raise \
-     UCX_MAX_COMPONENT_MDS";
-
-/// What to do about UCP's limit on the memory domains of one component.
-#[derive(PartialEq, Eq)]
-pub enum DomainLimit {
-    Keep,
-    Raise,
-    Unsafe,
-}
-
-/// What the user set in the files of UCX and Open MPI, which a variable of ours would override.
-pub struct SettingFiles(Vec<(String, String)>);
-
-impl SettingFiles {
-    pub fn read() -> Self {
-        let under =
-            |variable, file| env::var_os(variable).map(|directory| PathBuf::from(directory).join(file));
-        let ucx = [
-            Some("/etc/ucx/ucx.conf".into()),
-            under("HOME", "ucx.conf"),
-            under("UCX_CONFIG_DIR", "ucx.conf"),
-            Some("ucx.conf".into()),
-        ];
-        let mut open_mpi = Vec::from_iter(under("HOME", ".openmpi/mca-params.conf"));
-        for list in ["OMPI_MCA_mca_base_param_files", "OMPI_MCA_mca_param_files"] {
-            open_mpi.extend(launch::path_list(list));
-        }
-
-        let ucx = ucx.into_iter().flatten().map(|file| ("", file));
-        let mut settings = Vec::new();
-        for (prefix, file) in ucx.chain(open_mpi.into_iter().map(|file| ("OMPI_MCA_", file))) {
-            let text = fs::read_to_string(file).unwrap_or_default();
-            let pairs = text.lines().filter_map(|line| line.split('#').next()?.split_once('='));
-            settings
-                .extend(pairs.map(|(name, value)| (format!("{prefix}{}", name.trim()), value.trim().into())));
-        }
-        Self(settings)
-    }
-
-    /// The value in the environment, or else in the last file that has one.
-    pub fn choice(&self, name: &str) -> Option<String> {
-        let in_files = || self.0.iter().rfind(|(set, _)| set == name).map(|(_, value)| value.clone());
-        env::var_os(name).map(|value| value.to_string_lossy().into_owned()).or_else(in_files)
-    }
-
-    /// The limit holds for the `ib` component too, which opens each NIC once more for `ud_verbs`.
-    pub fn domain_limit(&self, srd: Srd, nics: usize) -> DomainLimit {
-        let devices = self.choice("UCX_NET_DEVICES").filter(|list| list != "all" && !list.starts_with('^'));
-        let selected = devices.map_or(nics, |list| list.split(',').count().min(nics));
-        let opened_twice =
-            srd == Srd::Plugin && self.choice("UCX_TLS").is_none_or(|list| may_select_ib(&list));
-        if selected <= DOMAINS_PER_COMPONENT || self.choice(DOMAIN_LIMIT).is_some() {
-            DomainLimit::Keep
-        } else if selected * (1 + usize::from(opened_twice)) <= DOMAINS_FOR_NICS {
-            DomainLimit::Raise
-        } else {
-            DomainLimit::Unsafe
-        }
+    fn wanted(&self) -> Vec<(&'static [&'static str], String)> {
+        let fixed = MPI.into_iter().chain(NOTHING_ELSE.into_iter().filter(|_| self.requires_plugin));
+        let by_nics = RAILS.into_iter().chain((self.srd == Srd::Builtin).then_some(BUILTIN_DOMAINS));
+        let raised = by_nics.filter(|&(_, default, _)| self.nics > default);
+        fixed
+            .map(|(names, value)| (names, value.to_owned()))
+            .chain(raised.map(|(names, _, highest)| (names, self.nics.min(highest).to_string())))
+            .collect()
     }
 }
 
-/// Whether a value of `UCX_TLS` can select a transport of the `ib` component.
-fn may_select_ib(list: &str) -> bool {
-    let mut families =
-        list.split(',').filter_map(|name| name.trim_start_matches('\\').split(['_', ':']).next());
-    list.starts_with('^') || families.any(|name| ["all", "ib", "ud", "rc", "dc", "gga"].contains(&name))
+/// Refuses a choice of the user that would let the job run without the plugin.
+fn check_nothing_else(choices: &Choices) -> Result<()> {
+    for (variable, others) in [(MODULES, &VERBS_MODULES[..]), (TRANSPORTS, &["tcp"])] {
+        let Some(list) = choices.get(variable) else { continue };
+        let (denies, entries) = list.strip_prefix('^').map_or((false, &*list), |denied| (true, denied));
+        let names = |name: &str| entries.split(',').any(|entry| entry.trim_start_matches('\\') == name);
+        ensure!(
+            !["", "all"].contains(&entries) && others.iter().all(|name| names(name) == denies),
+            "{variable}={list} lets another transport stand in for the plugin; unset it, or leave out {}",
+            others.join(", ")
+        );
+    }
+    Ok(())
 }

@@ -1,12 +1,11 @@
 //! `ucx-srd run`.
 
-pub mod defaults;
+mod defaults;
+pub mod env;
 pub mod rsh;
 
 use std::{
-    env,
     ffi::OsString,
-    fs,
     os::unix::process::CommandExt,
     path::Path,
     process::{Command, ExitCode},
@@ -17,10 +16,12 @@ use clap::Args;
 use efa_fabric::Fabric;
 
 use crate::{
+    doctor,
     launch::{self, Srd},
     sim::SimOptions,
     supervise::not_started,
 };
+use defaults::Job;
 
 /// The exit status for a failure that is not the command's, as with `env` and `timeout`.
 pub const OWN_FAILURE: u8 = 125;
@@ -30,6 +31,9 @@ pub struct Options {
     /// Leave the plugin out, so that `srd` is UCX's own
     #[arg(long)]
     builtin: bool,
+    /// Fail between hosts if UCX does not take the plugin, instead of using another transport
+    #[arg(long, conflicts_with = "builtin")]
+    require: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -53,13 +57,8 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
     command.args(&options.command[1..]);
     launch::load_into(&mut command, srd, fabric.map(|fabric| (fabric, host)))?;
 
-    let nics = match fabric {
-        Some(fabric) => fabric.config().hosts[host].nics,
-        None => fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count),
-    };
-    if defaults::apply(&mut command, srd, nics) == defaults::DomainLimit::Unsafe {
-        complain!("{}; {}", defaults::unused_nics(nics), defaults::UNUSED_NICS_FIX);
-    }
+    let nics = fabric.map_or_else(count_nics, |fabric| fabric.config().hosts[host].nics);
+    command.envs(Job { srd, nics, requires_plugin: options.require, words: &options.command }.settings()?);
 
     // The tools of the UCX that `make` installed are found where the system has none.
     if let Some(tools) = crate::ucx::tools_built_with() {
@@ -71,10 +70,14 @@ fn prepare(options: &Options, fabric: Option<&Fabric>) -> Result<Command> {
     Ok(command)
 }
 
+fn count_nics() -> usize {
+    doctor::nics().iter().filter(|nic| nic.name.is_some()).count()
+}
+
 /// Adds a directory to the end of the command's `PATH`. With no `PATH`, the default one stays in force.
 fn extend_path(command: &mut Command, directory: &Path) {
     let Some(mut path) = launch::variable(command, "PATH").filter(|path| !path.is_empty()) else { return };
-    if !env::split_paths(&path).any(|entry| entry == directory) {
+    if !std::env::split_paths(&path).any(|entry| entry == directory) {
         path.extend([":".as_ref(), directory.as_os_str()]);
         command.env("PATH", path);
     }

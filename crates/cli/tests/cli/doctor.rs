@@ -95,7 +95,7 @@ fn each_problem_comes_with_its_fix() {
     assert_has(&expect(&mut here.command("doctor --ucx tmp"), 2), "holds a libucp");
 
     let crowded = report(&mut here.with_ucx("doctor --sim --nics 32"), 0);
-    assert_has(&problems(&crowded, "warning"), "only 16 of the 32 NICs");
+    assert_eq!(problems(&crowded, "warning"), "");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod application;
 mod doctor;
+mod env;
 mod output;
 mod run;
 mod selftest;
@@ -9,7 +10,7 @@ mod sim;
 mod stat;
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Output},
 };
@@ -32,7 +33,7 @@ impl Installation {
         }
         fs::hard_link(env!("CARGO_BIN_EXE_ucx-srd"), this.path("bin/ucx-srd")).unwrap();
         for library in ["libuct_srd.so", "libefa_sim.so"] {
-            let built = env::current_exe().unwrap().with_file_name(library);
+            let built = std::env::current_exe().unwrap().with_file_name(library);
             fs::hard_link(built, this.path("lib").join(library)).unwrap();
         }
         this

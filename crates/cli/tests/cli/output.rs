@@ -11,6 +11,7 @@ const PRINTING: &[&str] = &[
     "--help",
     "--version",
     "run --help",
+    "env",
     "doctor --sim",
     "doctor --sim --json",
     "selftest --sim",

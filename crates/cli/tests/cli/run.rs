@@ -15,7 +15,7 @@ use nix::{
 use crate::{Installation, assert_has, expect, text};
 
 /// The variables that `env` prints when started so.
-fn environment(command: &mut Command) -> HashMap<String, String> {
+pub fn environment(command: &mut Command) -> HashMap<String, String> {
     let printed = expect(command.arg("env"), 0);
     printed
         .lines()
@@ -125,31 +125,60 @@ fn mpi_settings_give_way_to_the_users() {
 }
 
 #[test]
-fn the_limit_on_memory_domains_is_raised_only_where_that_is_safe() {
+fn all_32_nics_are_used_with_either_srd() {
     let here = Installation::new();
-    let limit = |options: &str, settings: &[(&str, &str)]| {
-        let mut command = here.command(&format!("run --sim {options}"));
-        environment(command.envs(settings.iter().copied())).remove("UCX_MAX_COMPONENT_MDS")
-    };
-    let only_srd = ("UCX_TLS", "srd,sm,self,cuda");
-    assert_eq!(limit("--nics 32", &[only_srd]).unwrap(), "32");
-    assert_eq!(limit("--nics 32 --builtin", &[]).unwrap(), "32");
-    assert_eq!(limit("--nics 20", &[]).unwrap(), "20");
-    assert_eq!(limit("--nics 16", &[only_srd]), None);
-    assert_eq!(limit("--nics 32", &[only_srd, ("UCX_MAX_COMPONENT_MDS", "4")]).unwrap(), "4");
-    for with_ib in ["all", "ib", "srd,ud_v", "srd,\\ud_verbs:aux", "^tcp"] {
-        assert_eq!(limit("--nics 32", &[("UCX_TLS", with_ib)]), None, "{with_ib}");
+    for srd in ["", "--builtin"] {
+        let resources = expect(&mut here.command(&format!("run --sim --nics 32 {srd} ucx_info -p -u t")), 0);
+        assert_eq!(resources.matches("srd/efa_").count(), 32, "{resources}");
     }
-    assert_has(&expect(&mut here.command("run --sim --nics 32 true"), 0), "only 16 of the 32 NICs");
-    assert_eq!(expect(here.command("run --sim --nics 32 true").env("UCX_NET_DEVICES", "efa_31:1"), 0), "");
+}
 
-    let resources = expect(here.command("run --sim --nics 32 ucx_info -p -u t").env("UCX_TLS", "srd"), 0);
-    assert_eq!(resources.matches("srd/efa_").count(), 32, "{resources}");
+#[test]
+fn a_large_transfer_is_spread_over_four_nics() {
+    let here = Installation::new();
+    let rails = |nics: usize| {
+        let mut found = environment(&mut here.command(&format!("run --sim --nics {nics}")));
+        ["UCX_MAX_RNDV_RAILS", "UCX_MAX_RMA_RAILS"].map(|name| found.remove(name).unwrap_or_default())
+    };
+    assert_eq!([rails(1), rails(2), rails(32)], [["", ""], ["", "2"], ["4", "4"]]);
 
-    fs::write(here.path("ucx.conf"), "UCX_TLS = srd\n").unwrap();
-    assert_eq!(limit("--nics 32", &[]).unwrap(), "32");
-    fs::write(here.path("ucx.conf"), "UCX_TLS=srd\nUCX_MAX_COMPONENT_MDS=8\n").unwrap();
-    assert_eq!(limit("--nics 32", &[]), None);
+    for test in ["tag_bw", "ucp_put_bw", "ucp_get"] {
+        let mut command = here.command("run --sim --nics 4 sh -c");
+        let script = r#"ucx_perftest -l -t "$0" -s 8388608 -n 2 -w 0 && echo $EFA_SIM_FABRIC >&2 && cat"#;
+        command.args([script, test]).env("UCX_TLS", "srd").stdin(Stdio::piped()).stdout(Stdio::null());
+        let (mut child, mut fabric) = (command.stderr(Stdio::piped()).spawn().unwrap(), String::new());
+        BufReader::new(child.stderr.as_mut().unwrap()).read_line(&mut fabric).unwrap();
+        let fabric = Fabric::watch(fabric.trim().as_ref()).unwrap();
+        let shares = [0, 1, 2, 3].map(|index| fabric.nic_counters(NicId::new(0, index)).rdma_bytes() >> 20);
+        assert!(child.wait().unwrap().success());
+        assert!(shares.iter().all(|&mebibytes| mebibytes >= 3), "{test}: {shares:?}");
+    }
+}
+
+#[test]
+fn whatever_ucx_reads_as_the_users_choice_stays() {
+    let here = Installation::new();
+    let ours = ["UCX_MAX_COMPONENT_MDS", "UCX_MAX_RNDV_RAILS", "UCX_MAX_RMA_RAILS"];
+    let in_force = |file: &[u8]| {
+        fs::write(here.path("ucx.conf"), file).unwrap();
+        let all = expect(&mut here.command("run --sim --nics 17 --builtin ucx_info -c"), 0);
+        ours.map(|name| all.lines().find_map(|line| line.strip_prefix(name)).unwrap().to_owned()).concat()
+    };
+    for (file, values) in [
+        (&b"\xef\xbb\xbfUCX_MAX_COMPONENT_MDS=8\r\n"[..], "=8=4=4"),
+        (b"# caf\xe9\nUCX_MAX_COMPONENT_MDS = 8 ; ours\n", "=8=4=4"),
+        (b"UCX_MAX_COMPONENT_MDS: 8\nUCX_MAX_RMA_RAILS:3", "=8=4=3"),
+        (b"[any]\nUCX_MAX_RNDV_RAILS=2\n", "=17=2=4"),
+        (b"; UCX_MAX_RMA_RAILS=3\n[other]\nCPU vendor=nobody\nUCX_MAX_RNDV_RAILS=1\n", "=17=4=4"),
+    ] {
+        assert_eq!(in_force(file), values, "{}", file.escape_ascii());
+    }
+
+    // A UCX that cannot be asked has its files searched for the names.
+    fs::write(here.path("lib/libucp.so.0"), "").unwrap();
+    fs::write(here.path("ucx.conf"), "UCX_MAX_RMA_RAILS: 3").unwrap();
+    let found = environment(here.command("run --sim --nics 4").env("LD_LIBRARY_PATH", "lib"));
+    assert_eq!(ours.map(|name| found.contains_key(name)), [false, true, false]);
 }
 
 #[test]
@@ -187,6 +216,19 @@ fn counters_go_to_standard_error_or_to_a_file() {
     let perftest = "run --sim --counters=counted ucx_perftest -l -t tag_lat -n 100 -w 0";
     expect(here.command(perftest).env("UCX_TLS", "srd"), 0);
     assert!(wqes(&fs::read_to_string(here.path("counted")).unwrap()) >= 100);
+}
+
+#[test]
+fn a_healthy_run_counts_no_errors_and_explains_its_refusals() {
+    let here = Installation::new();
+    // A short receive queue makes the receiver turn sends away.
+    let mut flood =
+        here.command("run --sim --counters ucx_perftest -l -t tag_bw -s 4000 -n 2000 -w 0 -O 256");
+    let printed = expect(flood.env("UCX_TLS", "srd").env("UCX_SRD_RX_QUEUE_LEN", "16"), 0);
+    let row =
+        |name| printed.lines().find_map(|line| line.strip_prefix(name)?.trim().split_once(' ')).unwrap();
+    assert_eq!(row("errors ").0, "0", "{printed}");
+    assert!(row("refused ").0 != "0" && row("refused ").1.contains("sends again"), "{printed}");
 }
 
 #[test]
