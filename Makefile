@@ -90,8 +90,10 @@ test-demo: everything
 test-install: everything
 	tests/install.sh
 
-clients: everything ## Run Open MPI, MPICH and NIXL
-	tests/clients/run.sh openmpi mpich nixl
+clients: everything ## Run Open MPI, OpenSHMEM, MPICH, NIXL and Dask, on a kind NIC and a harsh one
+	for profile in v3 harsh; do \
+	    PROFILE=$$profile tests/clients/run.sh openmpi mpich nixl dask recipes || exit; \
+	done
 
 compat: everything aarch64 ## Run every supported UCX and rdma-core
 	tests/releases/compat.sh

@@ -7,8 +7,9 @@ PATH=$(configured SRD_UCX_PREFIX)/bin:$PATH
 make_scratch
 
 if grep -qs '^0xefa' /sys/class/infiniband/*/device/device; then
-  echo "Running on this machine's EFA."
-  run=(ucx-srd run --)
+  echo "Running on this machine's EFA, with both processes on this host."
+  # The two processes share this host, where UCX would otherwise use shared memory.
+  run=(env UCX_TLS=srd ucx-srd run --)
 else
   echo "This machine has no EFA, so this runs on the software device. Its timings say nothing about a NIC."
   run=(ucx-srd run --sim --counters="$scratch/counters" --)
@@ -39,7 +40,7 @@ measure() {
 }
 
 echo
-echo "ucx_perftest between two processes, with UCX_TLS=srd:"
+echo "ucx_perftest between two processes:"
 measure "8 B tag latency" 2 "%10.2f us   " -t tag_lat -s 8 -n 5000 -w 100
 measure "8 B tag message rate" 8 "%10.0f msg/s" -t tag_bw -s 8 -n 500000 -w 1000
 measure "1 MiB put bandwidth" 6 "%10.0f MB/s " -t ucp_put_bw -s 1048576 -n 500 -w 10

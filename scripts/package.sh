@@ -6,6 +6,7 @@
 #   openmpi | mpich | python | lint               a prefix
 #   actionlint | auditwheel | qemu                a prefix
 #   gcc ARCH | rust aarch64                       a prefix, of a compiler for glibc 2.28
+#   dask                                          a Python environment with Dask and UCXX
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -17,6 +18,19 @@ wheel() {
     rm -rf "$directory.new"
     "$python/bin/python" -m pip install --quiet --no-deps --only-binary :all: --root-user-action ignore \
       --target "$directory.new" "$1" >&2
+    mv "$directory.new" "$directory"
+  fi
+  echo "$directory"
+}
+
+# Installs a package with all that it needs, which may include start-up hooks, into an environment of its own.
+environment() {
+  local directory=$deps/${1/==/-} python
+  if [[ ! -d $directory ]]; then
+    python=$(scripts/package.sh python)/bin/python
+    echo "Installing $1 into .deps" >&2
+    "$python" -m venv --clear --without-pip "$directory.new"
+    "$python" -m pip --python "$directory.new/bin/python" install --quiet --only-binary :all: "$1" >&2
     mv "$directory.new" "$directory"
   fi
   echo "$directory"
@@ -52,6 +66,7 @@ case "$*" in
   "rdma-core debian") found=$(debian_rdma_core) ;;
   "rdma-core "*) found=$(scripts/conda-env.sh "rdma-core-$2" "rdma-core=$2") suffix=/lib ;;
   nixl) found=$(wheel nixl-cu12==1.5.2) ;;
+  dask) found=$(environment distributed-ucxx-cu12==0.52.0) ;;
   openmpi) found=$(scripts/conda-env.sh openmpi openmpi=5.0.11 ucx=1.22.0 rdma-core=65.0) ;;
   mpich) found=$(scripts/conda-env.sh mpich mpich=5.0.2 ucx=1.22.0 rdma-core=65.0) ;;
   python) found=$(scripts/conda-env.sh python python=3.11 pip numpy=2) ;;

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Runs the ucx_perftest on PATH between two processes over srd, and prints the client's output.
-# On the software device they are on hosts 0 and 1. Usage: ucx-srd run -- scripts/perftest.sh OPTION...
+# Runs the ucx_perftest on PATH between two processes, and prints the client's output.
+# On the software device they are on hosts 0 and 1. On a real host, UCX_TLS=srd keeps them off shared memory.
+# Usage: ucx-srd run -- scripts/perftest.sh OPTION...
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 make_scratch
-export UCX_TLS=srd
 # By name, since LD_PRELOAD cannot hold a space.
 loopback=$(c_library scripts/loopback.c)
 export LD_PRELOAD=${LD_PRELOAD:-}:${loopback##*/} LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$helpers

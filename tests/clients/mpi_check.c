@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "probe.h"
+#include "job.h"
 
 #define LARGEST (16 << 20)
 #define GUARD 64
@@ -17,44 +17,9 @@ static const int sizes[] = {0,    1,    8,    23,   24,   25,    32,    33,     
                             81,   1024, 4096, 8192, 8927, 8928,  8929,  65537,   262144,  1 << 20,
                             (4 << 20) + 3,    LARGEST};
 
-static int rank, ranks, left, right;
+static int ranks, left, right;
 static uint8_t *out, *in, *exposed;
 static MPI_Win window;
-static char running[80];
-static uint32_t round_number;
-
-static void fail(const char *what, long position, long got, long expected)
-{
-    fprintf(stderr, "rank %d, %s: %s %ld is %ld, not %ld\n", rank, running, what, position, got, expected);
-    MPI_Abort(WORLD, 1);
-}
-
-static void expect_value(const char *what, long position, long got, long expected)
-{
-    if (got != expected) {
-        fail(what, position, got, expected);
-    }
-}
-
-/* Differs by round, stream and position, so that stale, misrouted and shifted bytes all show. */
-static inline uint8_t pattern(int stream, uint32_t position)
-{
-    return ((position + 1) * 2654435761u + (round_number * 4096 + stream) * 2246822519u) >> 24;
-}
-
-static void fill(uint8_t *bytes, int size, int stream)
-{
-    for (int i = 0; i < size; i++) {
-        bytes[i] = pattern(stream, i);
-    }
-}
-
-static void expect(const uint8_t *bytes, int size, int stream)
-{
-    for (int i = 0; i < size; i++) {
-        expect_value("byte", i, bytes[i], pattern(stream, i));
-    }
-}
 
 static void expect_untouched(const uint8_t *bytes, int from)
 {
@@ -244,7 +209,7 @@ static void accumulate(int size)
     }
 }
 
-/* EFA has no atomics, so UCP emulates them. Each ticket must be drawn exactly once. */
+/* Each ticket must be drawn exactly once. */
 static void fetch_and_add(void)
 {
     enum { DRAWS = 20 };
@@ -252,7 +217,7 @@ static void fetch_and_add(void)
     int *drawn = calloc(total, sizeof(*drawn));
     uint64_t one = 1, ticket;
 
-    strcpy(running, "fetch and add");
+    begin("fetch and add");
     memset(exposed, 0, sizeof(ticket));
     MPI_Barrier(WORLD);
     MPI_Win_lock_all(0, window);
@@ -289,8 +254,6 @@ static void at_every_size(const char *name, void (*check)(int size))
 
 int main(int argc, char **argv)
 {
-    long wqes, fewest_wqes;
-
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
@@ -316,11 +279,7 @@ int main(int argc, char **argv)
     at_every_size("accumulate", accumulate);
     fetch_and_add();
     MPI_Win_free(&window);
-
-    wqes = srd_counter("wqes");
-    MPI_Reduce(&wqes, &fewest_wqes, 1, MPI_LONG, MPI_MIN, 0, WORLD);
-    if (rank == 0) {
-        printf("  ok  fetch and add\nplugin WQEs of the least busy process: %ld\n", fewest_wqes);
-    }
+    passed();
+    report_plugin();
     return MPI_Finalize();
 }

@@ -1,122 +1,20 @@
-"""Two NIXL agents, a process each, read and write scattered blocks and check every byte."""
+"""Two NIXL agents on two hosts write and read each other's memory."""
 
 import argparse
-import ctypes
-import multiprocessing
-import os
-import random
 import sys
-import time
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from nixl_cu12 import nixl_agent, nixl_agent_config
-
-REGION = 32 << 20
-SLOT = 128 << 10
-BLOCK_SIZES = (1, 80, 81, 4096, 8929, 65536, SLOT)
-PATIENCE_SECONDS = 120
-NAMES = ("first", "second")
-
-# A block's offset at the initiator, its offset at the target, and its length.
-Block = tuple[int, int, int]
+from nixl_side import Agent, Side, start_on
+from probe import plugin_report
 
 
-def scattered_blocks(seed: str) -> list[Block]:
-    """Gives one block in each slot of the region, paired with the target's slots at random."""
-    rng = random.Random(seed)
-    slots = range(0, REGION, SLOT)
-    blocks = []
-    for here, there in zip(slots, rng.sample(slots, len(slots)), strict=True):
-        size = rng.choice(BLOCK_SIZES)
-        blocks.append((here + rng.randint(0, SLOT - size), there + rng.randint(0, SLOT - size), size))
-    return blocks
-
-
-def contents(name: str, step: str) -> bytes:
-    """Gives what an agent's region holds before a step."""
-    return random.Random(name + step).randbytes(REGION)
-
-
-class Agent:
-    """One side: a NIXL agent, its registered region, and a pipe to the other side."""
-
-    def __init__(self, name: str, pipe: Connection, progress_thread: bool) -> None:
-        self.name = name
-        self.pipe = pipe
-        self.notifications: list[bytes] = []
-        self.region = bytearray(REGION)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.region))
-        self.nixl = nixl_agent(name, nixl_agent_config(enable_prog_thread=progress_thread))
-        self.nixl.register_memory([(self.address, REGION, 0, "")], "DRAM")
-        pipe.send((name, self.address, self.nixl.get_agent_metadata()))
-        self.peer, self.peer_address, metadata = pipe.recv()
-        self.nixl.add_remote_agent(metadata)
-
-    def wait(self, what: str, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not done():
-            self.notifications += self.nixl.get_new_notifs().get(self.peer, [])
-            if time.monotonic() > deadline:
-                sys.exit(f"{self.name}: timed out waiting for {what}")
-            os.sched_yield()
-
-    def barrier(self) -> None:
-        self.pipe.send(None)
-        self.wait("the other agent", self.pipe.poll)
-        self.pipe.recv()
-
-    def transfer(self, operation: str, blocks: list[Block], notification: bytes) -> None:
-        local = [(self.address + here, size, 0) for here, _, size in blocks]
-        remote = [(self.peer_address + there, size, 0) for _, there, size in blocks]
-        descriptors = [self.nixl.get_xfer_descs(side, "DRAM") for side in (local, remote)]
-        handle = self.nixl.initialize_xfer(operation, *descriptors, self.peer, notification)
-        self.nixl.transfer(handle)
-        self.wait(operation, lambda: self.nixl.check_xfer_state(handle) != "PROC")
-        if self.nixl.check_xfer_state(handle) != "DONE":
-            sys.exit(f"{self.name}: {operation} failed")
-        handle.release()
-
-    def step(self, operation: str, initiator: str) -> int:
-        """Plays this agent's part in one transfer, checks its whole region, and gives the payload size."""
-        step = f"{operation} by {initiator}"
-        blocks = scattered_blocks(step)
-        self.region[:] = contents(self.name, step)
-        expected = bytearray(self.region)
-        initiating = self.name == initiator
-        if initiating == (operation == "READ"):
-            source = contents(self.peer, step)
-            for here, there, size in blocks:
-                to, origin = (here, there) if initiating else (there, here)
-                expected[to : to + size] = source[origin : origin + size]
-
-        self.barrier()
-        if initiating:
-            self.transfer(operation, blocks, step.encode())
-        else:
-            self.wait(f"the notification of {step}", lambda: bool(self.notifications))
-            if self.notifications != [step.encode()]:
-                sys.exit(f"{self.name}: {step} gave the notifications {self.notifications}")
-            self.notifications.clear()
-        if self.region != expected:
-            sys.exit(f"{self.name}: wrong bytes after {step}")
-        self.barrier()
-        if not initiating:
-            print(f"  ok  {step}, {len(blocks)} blocks", flush=True)
-        return sum(size for _, _, size in blocks)
-
-
-def play(name: str, pipe: Connection, progress_thread: bool, probe_path: str) -> None:
-    agent = Agent(name, pipe, progress_thread)
-    payload = sum(agent.step(operation, initiator) for operation in ("WRITE", "READ") for initiator in NAMES)
-    probe = ctypes.CDLL(probe_path)
-    probe.srd_counter.restype = ctypes.c_long
-    wqes = probe.srd_counter(b"wqes")
-    pipe.send(wqes)
-    fewest_wqes = min(wqes, pipe.recv())
-    if name == NAMES[0]:
-        print(f"payload bytes: {payload}\nplugin WQEs of the least busy process: {fewest_wqes}", flush=True)
-    agent.barrier()
+def play(pipe: Connection, name: str, progress_thread: bool, probe: str) -> None:
+    side = Side(Agent(name, progress_thread), pipe)
+    payload = side.every_step()
+    if name == "first":
+        print(f"payload bytes: {payload}", flush=True)
+    print(plugin_report(probe), flush=True)
+    side.barrier()
 
 
 def main() -> int:
@@ -125,19 +23,10 @@ def main() -> int:
     parser.add_argument("--progress-thread", action="store_true")
     arguments = parser.parse_args()
 
-    spawn = multiprocessing.get_context("spawn")
-    pipes = spawn.Pipe()
-    agents = [
-        spawn.Process(target=play, args=(name, pipe, arguments.progress_thread, arguments.probe))
-        for name, pipe in zip(NAMES, pipes, strict=True)
-    ]
-    for host, (agent, pipe) in enumerate(zip(agents, pipes, strict=True)):
-        os.environ["EFA_SIM_HOST"] = str(host)
-        agent.start()
-        pipe.close()
-    for agent in agents:
-        agent.join()
-    return int(any(agent.exitcode != 0 for agent in agents))
+    second, pipe = start_on(1, play, "second", arguments.progress_thread, arguments.probe)
+    play(pipe, "first", arguments.progress_thread, arguments.probe)
+    second.join()
+    return int(second.exitcode != 0)
 
 
 if __name__ == "__main__":

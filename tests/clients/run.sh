@@ -1,25 +1,38 @@
 #!/usr/bin/env bash
-# Runs real clients on the software device, with srd as the only transport and reordering on.
-# Usage: tests/clients/run.sh (openmpi | mpich | nixl)...
+# Runs real clients across the nodes of a software fabric, with reordering on and no setting of UCX.
+# Usage: [PROFILE=harsh] [SEED=N] tests/clients/run.sh JOB...
+# A JOB is a function of mpi.sh or python.sh, or the first word of some: openmpi, openshmem, mpich, nixl, dask or recipes.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../../scripts/common.sh"
+# shellcheck source=tests/clients/mpi.sh
+source tests/clients/mpi.sh
+# shellcheck source=tests/clients/python.sh
+source tests/clients/python.sh
 
-RANKS=4
 make_scratch
 [[ $helpers != *[\ :]* ]] || die "LD_PRELOAD cannot hold this path; move the checkout to one without a space or colon."
 loopback=$(c_library scripts/loopback.c)
 probe=$(c_library tests/clients/probe.c -isystem "$(configured SRD_UCX_PREFIX)/include" -ldl)
+: "${PROFILE:=v3}" "${SEED:=1}" "${PATIENCE:=900}"
 
-# Runs a job, and fails unless each of its processes sent through this plugin.
+# Runs a command on host0 of four. Usage: on_fabric [OPTION_OF_RUN...] -- COMMAND...
+on_fabric() {
+  LD_PRELOAD=$loopback TMPDIR=$(mktemp -d -p "$scratch") timeout --kill-after 10 "$PATIENCE" \
+    ucx-srd run --sim --hosts 4 --profile "$PROFILE" --seed "$SEED" --counters="$scratch/counters" "$@" \
+    </dev/null 2>&1 | stdbuf -oL tr -d '\0' | tee "$scratch/output"
+}
+
+# The same, and fails unless so many processes sent through this plugin, and nothing went as a datagram.
+# Usage: job PROCESSES [OPTION_OF_RUN...] -- COMMAND...
 job() {
-  UCX_TLS=srd UCX_VFS_ENABLE=y LD_PRELOAD=$loopback TMPDIR=$scratch \
-    ucx-srd run --sim --hosts $RANKS --seed 1 --counters="$scratch/counters" -- \
-    timeout --kill-after 10 900 "$@" </dev/null 2>&1 | tee "$scratch/output"
+  on_fabric "${@:2}"
   echo "Device counters:"
-  grep -E '^(wqes|inline_wqes|reordered|errors|(send|read|write)_bytes) ' "$scratch/counters" | sed 's/^/  /'
+  grep -E '^(wqes|datagrams|reordered|errors|(send|read|write)_bytes) ' "$scratch/counters" |
+    awk '{ printf "  %-13s%s\n", $1, $2 }'
 
-  (($(reported "plugin WQEs of the least busy process") > 0)) || die "A process did not use the plugin."
-  ! grep -E 'UCX +(WARN|ERROR)' "$scratch/output" || die "UCX complained."
+  (($(reported "plugin WQEs" | grep -c '^[1-9]') == $1)) || die "A process did not use the plugin."
+  (($(device datagrams) == 0)) || die "A datagram queue pair carried traffic."
+  ! grep -E 'UCX +(WARN|ERROR)' "$scratch/output" | grep -vE "${expected_log:-^$}" || die "UCX complained."
   (($(device reordered) > 0)) || die "The device reordered nothing."
 }
 
@@ -31,52 +44,16 @@ device() {
   counter "$scratch/counters" "$1"
 }
 
-# Runs mpi_check with each rank on a host of its own. Usage: mpi PACKAGE LAUNCHER_OPTION...
-mpi() {
-  local prefix program=$helpers/mpi_check_$1 ranks=() host
-  prefix=$(scripts/package.sh "$1")
-  shift
-  cc -O2 -Wall -Wextra -Werror -o "$program" tests/clients/mpi_check.c "$probe" \
-    -isystem "$prefix/include" -L "$prefix/lib" -lmpi -Wl,-rpath,"$prefix/lib" -Wl,--allow-shlib-undefined
-  for ((host = 0; host < RANKS; host++)); do
-    ranks+=(: -n 1 env "EFA_SIM_HOST=$host" "$program")
-  done
-  job "$prefix/bin/mpiexec" "$@" "${ranks[@]:1}"
-  (($(device read_bytes) + $(device write_bytes) > $(device send_bytes) / 4)) || die "Large messages were copied."
-}
-
-openmpi() {
-  mpi openmpi --allow-run-as-root --oversubscribe --bind-to none --host localhost:$RANKS \
-    --mca btl self --mca coll ^sm,han --mca mpi_yield_when_idle 1
-}
-
-mpich() {
-  MPIR_CVAR_NOLOCAL=1 mpi mpich -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1
-}
-
-# The wheel has no libefa, and takes the machine's.
-nixl() {
-  local python wheel payload
-  python=$(scripts/package.sh python)
-  wheel=$(scripts/package.sh nixl)
-  LD_LIBRARY_PATH=$(scripts/package.sh rdma-core 65.0) PYTHONPATH=$wheel NIXL_LOG_LEVEL=WARN \
-    job "$python/bin/python" -B tests/clients/nixl_check.py "$probe" "$@"
-  payload=$(reported "payload bytes")
-  (($(device read_bytes) + $(device write_bytes) >= payload && $(device send_bytes) < payload / 100)) ||
-    die "The transfers were not zero-copy."
+rdma_bytes() {
+  echo $(($(device read_bytes) + $(device write_bytes)))
 }
 
 show_output=yes
-for client; do
-  case $client in
-    openmpi) check "Open MPI, $RANKS ranks" openmpi ;;
-    mpich) check "MPICH, $RANKS ranks" mpich ;;
-    nixl)
-      check "NIXL" nixl
-      check "NIXL with its progress thread" nixl --progress-thread
-      NIXL_UCX_SGL_ENABLE=1 check "NIXL with scatter-gather lists" nixl
-      ;;
-    *) die "Unknown client '$client'; choose among openmpi, mpich and nixl." ;;
-  esac
+for wanted; do
+  mapfile -t names < <(compgen -A function -- "$wanted" | grep -E '^(openmpi|openshmem|mpich|nixl|dask|recipes)_')
+  ((${#names[@]} > 0)) || die "Unknown job '$wanted'; choose among openmpi, openshmem, mpich, nixl, dask and recipes."
+  for name in "${names[@]}"; do
+    check "$name on $PROFILE" "$name"
+  done
 done
 summary
