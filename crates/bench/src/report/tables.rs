@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::format::{self, gain, short, table, time};
 use crate::{
     case::{Column, Size, Work},
-    measure::{Effort, Figures, Measured, measure},
+    measure::{Effort, Figures, Measured, count_all, measure},
     suite::{self, HEADLINE, LINKS, ODD_END_TO_END, OTHER_ASSUMPTIONS, PEER_COUNTS, TIE},
 };
 
@@ -125,17 +125,33 @@ impl Results {
 
     pub fn peers(&mut self) -> Result<String> {
         let mut rows = Vec::new();
-        for (direction, label) in [("incast", "Incast from"), ("fanout", "Fan-out to")] {
-            for peers in PEER_COUNTS {
-                let measured = self.quick(&suite::crowd_row(direction, peers))?;
+        for peers in PEER_COUNTS {
+            let cases =
+                ["incast", "fanout"].map(|direction| suite::case(&suite::crowd_row(direction, peers)));
+            let countable = cases.iter().filter(|case| case.is_countable());
+            let counts = count_all(&Vec::from_iter(countable.map(|case| (case, Column::Plugin))))?;
+            for (index, label) in ["Incast from", "Fan-out to"].into_iter().enumerate() {
+                let measured = self.quick(&cases[index].name)?;
                 let (plugin, built_in) =
                     (column(measured, Column::Plugin)?, column(measured, Column::BuiltIn)?);
-                let figures = [Figures::cost, Figures::entries, Figures::bytes_per_peer];
-                let both = figures.map(|of| format!("{} ({})", short(of(plugin)), short(of(built_in))));
-                rows.push([&[format!("{label} {peers}")][..], &both].concat());
+                let both =
+                    |of: fn(&Figures) -> f64| format!("{} ({})", short(of(plugin)), short(of(built_in)));
+                let instructions = counts.get(index).map(|count| short(count.total)).unwrap_or_default();
+                let (label, entries) = (format!("{label} {peers}"), short(plugin.entries()));
+                rows.push(vec![
+                    label,
+                    both(Figures::cost),
+                    instructions,
+                    entries,
+                    both(Figures::bytes_per_peer),
+                ]);
             }
         }
-        Ok(table(&["Plugin (built-in)", "ns per message", "Entries per message", "Bytes per peer"], &rows))
+        rows.sort_by_key(|row| row[0].starts_with("Fan"));
+        Ok(table(
+            &["Plugin (built-in)", "ns per message", "Instructions", "Entries", "Bytes per peer"],
+            &rows,
+        ))
     }
 
     pub fn thread(&mut self) -> Result<String> {
