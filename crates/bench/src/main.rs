@@ -18,7 +18,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::Parser;
 
-use case::{Case, Column, GRAMMAR};
+use case::{Case, Column, name::GRAMMAR};
 use measure::Effort;
 
 /// Measures the plugin on the software device: end to end on a model of a NIC, and in host time

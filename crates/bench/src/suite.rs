@@ -2,7 +2,10 @@
 
 use anyhow::{Context, Result};
 
-use crate::case::{Case, GRAMMAR, Size};
+use crate::case::{
+    Case,
+    name::{GRAMMAR, Size},
+};
 
 /// What the plugin's column should reach.
 #[derive(Clone, Debug)]

@@ -1,8 +1,7 @@
 //! What a row measures, and the implementations that run it.
 
-mod name;
+pub mod name;
 
-pub use name::{GRAMMAR, Size};
 use srd_patterns::{Kind, Pattern};
 
 use crate::model::Assumptions;
@@ -136,7 +135,7 @@ pub const LEAST_PIECE: usize = 4096;
 /// Most NICs over which a row's peers are spread. Each is still a queue pair and a link of its own.
 const PEER_NICS: usize = 4;
 
-/// One row. [`GRAMMAR`] explains the fields.
+/// One row. [`name::GRAMMAR`] explains the fields.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Case {
     pub name: String,

@@ -7,7 +7,7 @@ use plotters::{coord::Shift, prelude::*};
 
 use super::{format, tables::Results};
 use crate::{
-    case::{Column, Size},
+    case::{Column, name::Size},
     suite::{LINKS, curve_rows},
 };
 

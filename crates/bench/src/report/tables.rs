@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::format::{self, gain, short, table, time};
 use crate::{
-    case::{Column, Size, Work},
+    case::{Column, Work, name::Size},
     measure::{Effort, Figures, Measured, count_all, measure},
     suite::{self, HEADLINE, LINKS, ODD_END_TO_END, OTHER_ASSUMPTIONS, PEER_COUNTS, TIE},
 };
