@@ -55,6 +55,8 @@ pub struct Report {
     rdma_core: Option<Library>,
     srd_under_run: Selected,
     srd_in_this_environment: Selected,
+    /// The transport that UCP chooses for messages, under `ucx-srd run` and with the user's settings.
+    between_hosts: Option<String>,
     /// In bytes; none if unlimited.
     locked_memory_limit: Option<u64>,
     settings: BTreeMap<String, String>,
@@ -117,6 +119,7 @@ pub fn examine(ucx: &UcxOption) -> Result<Report> {
         rdma_core: findings.rdma_core.clone(),
         srd_under_run: findings.selected,
         srd_in_this_environment: probe(ucx, Srd::Inherited)?.answer.unwrap_or_default().selected,
+        between_hosts: findings.between_hosts.clone().and_then(Result::ok),
         locked_memory_limit: (locked != RLIM_INFINITY).then_some(locked),
         settings: variables.filter(|(name, _)| name.starts_with("UCX_")).collect(),
         nics,
@@ -152,7 +155,10 @@ impl Display for Report {
         }
         row("rdma-core", &library(&self.rdma_core))?;
         let (under_run, plain) = (self.srd_under_run, self.srd_in_this_environment);
-        row("UCX_TLS=srd", &format!("selects {under_run} under `ucx-srd run`, and {plain} as things stand"))?;
+        row("srd", &format!("is {under_run} under `ucx-srd run`, and {plain} as things stand"))?;
+        if let Some(transport) = &self.between_hosts {
+            row("between hosts", &format!("UCP sends over {transport} under `ucx-srd run`"))?;
+        }
         let limit =
             self.locked_memory_limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
         row("locked memory", &limit)?;
@@ -185,8 +191,9 @@ impl Display for Selected {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Plugin => "this plugin",
-            Self::Builtin => "the built-in srd",
-            Self::None => "nothing",
+            Self::Builtin => "the built-in",
+            Self::Both => "this plugin beside the built-in",
+            Self::None => "absent",
         })
     }
 }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 use ucx_client::{
@@ -37,12 +37,14 @@ pub struct Library {
     pub path: PathBuf,
 }
 
-/// Which transport `UCX_TLS=srd` selects.
+/// Which transport answers to the name `srd`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Selected {
     Plugin,
     Builtin,
+    /// As with `UCX_SRD_BUILTIN=keep`.
+    Both,
     #[default]
     None,
 }
@@ -66,17 +68,20 @@ pub struct Findings {
     pub selected: Selected,
     /// By the name of the NIC.
     pub interfaces: BTreeMap<String, Result<Interface, String>>,
-    pub ucp_error: Option<String>,
+    /// The transport that carried a message as if between hosts, or why none did.
+    pub between_hosts: Option<Result<String, String>>,
 }
 
 pub fn run(options: &Options) -> Result<Findings> {
     options.ucx.load()?;
     let (major, minor, patch) = ucx_client::version()?;
-    let devices = uct::devices("srd")?;
-    let selected = match devices.iter().map(|device| device.md.component().name == "srd").min() {
-        Some(true) => Selected::Plugin,
-        Some(false) => Selected::Builtin,
-        None => Selected::None,
+    let (devices, builtin): (Vec<_>, Vec<_>) =
+        uct::devices("srd")?.into_iter().partition(|device| device.md.component().name == "srd");
+    let selected = match (devices.is_empty(), builtin.is_empty()) {
+        (false, true) => Selected::Plugin,
+        (true, false) => Selected::Builtin,
+        (false, false) => Selected::Both,
+        (true, true) => Selected::None,
     };
     let mut findings = Findings {
         ucx: mapped("libucp").map(|path| Library { version: format!("{major}.{minor}.{patch}"), path }),
@@ -86,12 +91,12 @@ pub fn run(options: &Options) -> Result<Findings> {
         selected,
         ..Findings::default()
     };
-    if options.open && selected == Selected::Plugin {
+    if options.open && !devices.is_empty() {
         let describe =
             |device: &Device| (device.md.name().into(), interface(device).map_err(|error| error.to_string()));
         findings.interfaces = devices.iter().map(describe).collect();
         if findings.interfaces.values().all(Result::is_ok) {
-            findings.ucp_error = send_to_self().err().map(|error| error.to_string());
+            findings.between_hosts = Some(send_to_self().map_err(|error| error.to_string()));
         }
     }
     Ok(findings)
@@ -124,9 +129,10 @@ fn interface(device: &Device) -> Result<Interface> {
     })
 }
 
-/// Takes the route of an application, with the user's other settings.
-fn send_to_self() -> Result<()> {
-    let worker = ucp::Worker::new(&ucp::Context::new(sys::UCP_FEATURE_TAG, &[("TLS", "srd")])?)?;
+/// Takes the route of an application, with the user's settings, and gives the transport that UCP chose.
+fn send_to_self() -> Result<String> {
+    let only_the_network = [("SELF_DEVICES", ""), ("SHM_DEVICES", "")];
+    let worker = ucp::Worker::new(&ucp::Context::new(sys::UCP_FEATURE_TAG, &only_the_network)?)?;
     let ep = worker.connect(&worker.address()?, ucp::ErrorMode::Peer)?;
     let start = Instant::now();
     let finish = |request: ucp::Request| {
@@ -143,5 +149,8 @@ fn send_to_self() -> Result<()> {
     finish(ep.tag_send_sync(sent.all(), 0))?;
     finish(receive)?;
     ensure!(sent.to_vec() == received.to_vec(), "it arrived corrupt");
-    finish(ep.close(false))
+    // Without RMA among the features, messages take the first lane.
+    let (transport, _) = ep.lanes()?.into_iter().next().context("the endpoint has no lane")?;
+    finish(ep.close(false))?;
+    Ok(transport)
 }

@@ -85,7 +85,7 @@ fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
         return vec![error("libefa.so.1 cannot be loaded", fix)];
     };
     if findings.selected == Selected::Builtin {
-        return vec![error("the plugin did not displace the built-in srd", "set UCX_MODULES=^efa")];
+        return vec![error("only the built-in srd lists a NIC, and the plugin none", "see the log below")];
     }
 
     let release: Option<u32> = rdma_core.version.split('.').next().and_then(|release| release.parse().ok());
@@ -111,12 +111,20 @@ fn in_software(report: &Report, findings: &Findings) -> Vec<Problem> {
             ),
         });
     }
-    if let Some(cause) = &findings.ucp_error {
-        problems.push(error(
-            format!("UCP cannot send itself a message over srd: {cause}"),
-            "see the log below; UCX_NET_DEVICES must name a NIC as NAME:1, and the security group must allow \
-             all traffic to and from itself",
-        ));
+    let settings =
+        "UCX_NET_DEVICES must name a NIC as NAME:1 and UCX_TLS must include srd, unless they are unset";
+    match &findings.between_hosts {
+        Some(Err(cause)) => problems.push(error(
+            format!("UCP cannot send itself a message over the network: {cause}"),
+            &format!(
+                "see the log below; {settings}; the security group must allow all traffic to and from itself"
+            ),
+        )),
+        Some(Ok(transport)) if transport != "srd" => problems.push(error(
+            format!("UCP sends messages between hosts over {transport}, not over srd"),
+            &format!("{settings}; if the latter names {transport}, take that out"),
+        )),
+        _ => {}
     }
 
     let lacks = match release.filter(|_| nics.iter().any(|(nic, _)| nic.generation > 1)) {

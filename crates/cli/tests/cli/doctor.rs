@@ -26,6 +26,7 @@ fn a_healthy_machine_is_described() {
     let here = Installation::new();
     let found = report(&mut here.with_ucx("doctor --sim --nics 2"), 0);
     assert_eq!(found["problems"], json!([]));
+    assert_eq!((&found["settings"], &found["between_hosts"]), (&json!({}), &json!("srd")));
     assert_eq!(found["software_device"], true);
     assert_eq!(found["plugin"], text(&here.path("lib/libuct_srd.so")));
     assert_eq!(
@@ -72,6 +73,23 @@ fn the_users_settings_are_in_effect() {
     assert_eq!(found["nics"][0]["interface"]["data_path"], "verbs");
     assert_eq!(found["nics"][0]["interface"]["inline_size"], 64);
     assert_eq!(found["settings"]["UCX_SRD_DIRECT"], "n");
+}
+
+#[test]
+fn the_transport_that_ucp_would_choose_is_judged() {
+    let here = Installation::new();
+    for (name, value, transport) in [
+        ("UCX_TLS", "srd,tcp,sm,self", "srd"),
+        ("UCX_TLS", "ud_v,sm", "ud_verbs"),
+        ("UCX_NET_DEVICES", "lo", "tcp"),
+    ] {
+        let found = report(here.with_ucx("doctor --sim").env(name, value), i32::from(transport != "srd"));
+        assert_eq!(found["between_hosts"], transport, "{found}");
+        assert_eq!(problems(&found, "error").contains(&format!("over {transport}, not")), transport != "srd");
+    }
+    let found = report(here.with_ucx("doctor --sim").env("UCX_SRD_BUILTIN", "keep"), 0);
+    assert_eq!(found["srd_under_run"], "both");
+    assert_eq!(found["nics"][0]["interface"]["data_path"], "direct");
 }
 
 #[test]
@@ -128,7 +146,7 @@ fn the_ucx_in_a_wheel_is_found() {
     let with_packages = |words: &str, sites: &[PathBuf]| {
         let mut command = here.command(words);
         command.env("PATH", &python).env("PYTHONPATH", env::join_paths(sites).unwrap());
-        command.env("LD_LIBRARY_PATH", &rdma_core).env("UCX_TLS", "srd");
+        command.env("LD_LIBRARY_PATH", &rdma_core);
         command
     };
     let sites = [nixl.join(".."), rapids.join("../..")].map(|site| site.canonicalize().unwrap());
