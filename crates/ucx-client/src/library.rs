@@ -1,6 +1,6 @@
 //! Opens UCX and resolves its functions.
 
-use crate::{Result, sys::Api};
+use crate::{Error, Result, sys::Api};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use std::ffi::{CStr, OsStr, c_char};
 use std::sync::OnceLock;
@@ -23,8 +23,8 @@ pub fn load_from(libucp: impl AsRef<OsStr>) -> Result<&'static Api> {
     // SAFETY: UCX is never unloaded, and the signatures come from its headers. The symbols are looked
     // up globally, as a linked program's are, so that a preloaded plugin can wrap them.
     let api = unsafe {
-        Library::open(Some(libucp), RTLD_NOW | RTLD_GLOBAL)?.into_raw();
-        Api::from_library(Library::this())?
+        Library::open(Some(libucp), RTLD_NOW | RTLD_GLOBAL).map_err(Error::Load)?.into_raw();
+        Api::from_library(Library::this()).map_err(Error::Load)?
     };
     Ok(API.get_or_init(|| api))
 }

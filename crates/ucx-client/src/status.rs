@@ -55,7 +55,7 @@ impl fmt::Debug for Status {
 #[allow(missing_docs)]
 pub enum Error {
     #[error("cannot load UCX 1.18 or later: {0}")]
-    Load(#[from] libloading::Error),
+    Load(libloading::Error),
     #[error("{call} failed: {status}")]
     Call { call: &'static str, status: Status },
     #[error("a name or setting contains a NUL byte")]
