@@ -44,13 +44,18 @@ fn libucp_in(directory: &Path) -> Option<PathBuf> {
     files.find(|file| file.file_name().to_str().is_some_and(is_libucp)).map(|file| file.path())
 }
 
-/// Each libucp that the environment puts ahead of the system's, in the order of preference.
-fn search() -> Vec<PathBuf> {
+/// The libucp on `LD_LIBRARY_PATH`, and the one that belongs to the tools on `PATH`.
+fn on_paths() -> impl Iterator<Item = PathBuf> {
     let on_library_path = path_list("LD_LIBRARY_PATH").iter().find_map(|directory| libucp_in(directory));
     let beside_tools = || libucp_under(on_path("ucx_info")?.canonicalize().ok()?.ancestors().nth(2)?);
+    on_library_path.into_iter().chain(beside_tools())
+}
+
+/// Each libucp that goes ahead of the system's, in the order of preference.
+fn search() -> Vec<PathBuf> {
     let in_wheels = wheels::ucx_directories().into_iter().filter_map(|directory| libucp_in(&directory));
     let mut found: Vec<PathBuf> = Vec::new();
-    for libucp in on_library_path.into_iter().chain(beside_tools()).chain(in_wheels) {
+    for libucp in on_paths().chain(in_wheels) {
         if !found.iter().any(|earlier| earlier.canonicalize().ok() == libucp.canonicalize().ok()) {
             found.push(libucp);
         }
@@ -84,9 +89,10 @@ impl UcxOption {
         command.args(self.candidates().first().iter().flat_map(|path| [Path::new("--ucx"), path]));
     }
 
-    /// Opens it in this process, which is an agent that has been handed the choice.
+    /// Opens it in this process. A wheel's has to be handed on, since finding it starts Python, which
+    /// `ucx-srd run` should not wait for.
     pub fn load(&self) -> Result<()> {
-        if let Some(libucp) = &self.ucx {
+        if let Some(libucp) = self.ucx.clone().or_else(|| on_paths().next()) {
             ucx_client::load_from(libucp)?;
         } else if let Err(error) = ucx_client::load() {
             // A second UCX cannot join one that is loaded but too old.
