@@ -6,8 +6,7 @@ source "$(dirname "$0")/../../scripts/toolchain.sh"
 make_scratch
 make --no-print-directory wheel ARCH=aarch64 DIST="$scratch"
 tests/releases/manylinux.sh "$scratch"/*_aarch64.whl
-"$(scripts/package.sh python)/bin/python" -m pip install --quiet --no-index --root-user-action ignore \
-  --platform manylinux_2_28_aarch64 --only-binary :all: --target "$scratch/installed" "$scratch"/*.whl
+"$(scripts/package.sh python)/bin/python" -m zipfile --extract "$scratch"/*.whl "$scratch/wheel"
 
 use_toolchain aarch64
 if [[ $(uname -m) != aarch64 ]]; then
@@ -17,9 +16,12 @@ if [[ $(uname -m) != aarch64 ]]; then
   export QEMU_LD_PREFIX QEMU_SET_ENV=LD_LIBRARY_PATH=${libgcc%/*} CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=$qemu
 
   # The program runs on glibc 2.28, with every symbol of both libraries bound.
-  (cd "$scratch/installed" &&
-    "$qemu" -E LD_BIND_NOW=1 -E LD_PRELOAD=lib/libuct_srd.so:lib/libefa_sim.so bin/ucx-srd --version 2>&1) >"$scratch/log"
-  ! grep -v '^ucx-srd ' "$scratch/log" || die "The loader complained."
+  (
+    cd "$scratch"/wheel/*.data
+    chmod +x scripts/ucx-srd
+    "$qemu" -E LD_BIND_NOW=1 -E LD_PRELOAD=data/lib/libuct_srd.so:data/lib/libefa_sim.so scripts/ucx-srd --version
+  ) 2>&1 | tee "$scratch/log"
+  ! grep -qv '^ucx-srd ' "$scratch/log" || die "The loader complained."
 fi
 
 cargo test --release -p uct-srd -p efa-io --lib -- efa:: wqe:: | tee "$scratch/log"

@@ -48,7 +48,7 @@ pub fn library(name: &str) -> Result<PathBuf> {
     let installed = program.ancestors().nth(2).unwrap_or(Path::new("/")).join("lib").join(name);
     [&beside, &installed].into_iter().find(|path| path.exists()).cloned().with_context(|| {
         format!(
-            "neither {} nor {} exists; run `make`, or install again",
+            "neither {} nor {} exists; run `make`, or install again (with pip, not by --target)",
             beside.display(),
             installed.display()
         )
