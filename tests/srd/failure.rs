@@ -216,7 +216,7 @@ fn each_error_status_ends_the_requests_with_its_own_message() {
             let _fault = disturb(Fault::fail(status).from_nic(NicId::new(0, 0)));
             (0..100).for_each(|_| rig.post(Rma::PutZcopy, 0..64, Some(&done)));
             assert!(finish(&done).is_error() && rig.a.failure_of(&rig.ep).is_error(), "status {status}");
-            let lines = expect_log(&["efa_0"]);
+            let lines = expect_log(&["efa_0", "status"]);
             assert!(lines.len() <= 2, "status {status} floods the log: {lines:#?}");
             messages.insert(lines[0].text.clone());
         }

@@ -123,7 +123,8 @@ fn no_wakeup_is_lost_in_a_hundred_thousand_exchanges() {
 #[test]
 #[serial_test::serial(both_cores)]
 fn an_idle_worker_stays_asleep() {
-    Setup::new().free_running().on_both_paths(|| {
+    // Without a channel, a timer wakes it.
+    Setup::new().choose(efa_fabric::Choices::KIND).free_running().on_both_paths(|| {
         let [a, b] = [(); 2].map(|()| App::with(sys::UCP_FEATURE_TAG | sys::UCP_FEATURE_WAKEUP));
         let (ep, data) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), Buffer::new(8));
         [ep.tag_send(data.all(), 1), b.tag_recv(data.all(), 1, !0), ep.flush()]

@@ -22,6 +22,8 @@ pub fn rng() -> fastrand::Rng {
 #[derive(Clone)]
 pub struct Setup {
     config: Config,
+    /// What the test has asked of every NIC, whatever its profile.
+    choices: Option<Choices>,
     process: Process,
     label: String,
 }
@@ -39,6 +41,7 @@ impl Setup {
         }
         Self {
             config: Config::new(2, 2, Profile::V3).reorder(seed()).manual(),
+            choices: None,
             process,
             label: String::new(),
         }
@@ -60,18 +63,12 @@ impl Setup {
 
     pub fn profile(mut self, profile: Profile) -> Self {
         self.label += &format!("{profile:x?} ");
-        self.fabric(|config| {
-            for host in &mut config.hosts {
-                let chooses = profile.choices != Choices::KIND;
-                host.profile =
-                    Profile { choices: if chooses { profile } else { host.profile }.choices, ..profile };
-            }
-        })
+        self.fabric(|config| config.hosts.iter_mut().for_each(|host| host.profile = profile))
     }
 
     pub fn choose(mut self, choices: Choices) -> Self {
         self.label += &format!("{choices:?} ");
-        self.fabric(|config| *config = config.clone().choose(choices))
+        Self { choices: Some(choices), ..self }
     }
 
     pub fn set(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -119,10 +116,9 @@ impl Setup {
     }
 
     pub(super) fn try_run<A: Argument>(&self, argument: A, body: fn(A)) -> Result<String, String> {
-        let mut config = self.config.clone();
-        if harsh() && config.hosts.iter().all(|host| host.profile.choices == Choices::KIND) {
-            config = config.choose(Choices::HARSH);
-        }
+        let is_kind = self.config.hosts.iter().all(|host| host.profile.choices == Choices::KIND);
+        let choices = self.choices.or((is_kind && harsh()).then_some(Choices::HARSH));
+        let config = choices.into_iter().fold(self.config.clone(), Config::choose);
         let fabric = Fabric::create(&config).unwrap();
         let log = tempfile::NamedTempFile::new().unwrap();
         let status = self.process.start(&fabric, Some(log.as_file()), argument, body).wait();
