@@ -10,6 +10,7 @@ pub enum Kind {
     Private,
     Slow,
     Alone,
+    Hasty,
     Skip,
 }
 
@@ -49,10 +50,11 @@ impl Exceptions {
                     Some(("private", reason)) => (Kind::Private, reason),
                     Some(("slow", reason)) => (Kind::Slow, reason),
                     Some(("alone", reason)) => (Kind::Alone, reason),
+                    Some(("hasty", reason)) => (Kind::Hasty, reason),
                     Some(("skip", reason)) => (Kind::Skip, reason),
                     _ => {
                         bail!(
-                            "line {number}: expected exclude, private, slow, alone or skip, a colon and a reason"
+                            "line {number}: expected exclude, private, slow, alone, hasty or skip, a colon and a reason"
                         )
                     }
                 });

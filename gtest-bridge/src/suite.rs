@@ -79,6 +79,8 @@ impl Suite<'_> {
         );
         let mut unwanted = vec![Kind::Exclude];
         unwanted.extend(self.quick.then_some(Kind::Slow));
+        let has_slow_handles = launcher.profile.is_some_and(|profile| !profile.choices.handle_time.is_zero());
+        unwanted.extend(has_slow_handles.then_some(Kind::Hasty));
         if launcher.srd == Srd::Plugin {
             launcher.ensure_plugin_serves_srd()?;
             unwanted.push(Kind::Private);
