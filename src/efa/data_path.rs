@@ -15,11 +15,9 @@ pub struct Tally {
 /// A way to drive a queue pair, which it owns.
 ///
 /// It may move to another thread once it has rung for its entries: a fence covers one CPU's stores.
-pub trait DataPath: Queue + Send + Sized {
+pub trait DataPath: Queue + Send + Sized + 'static {
     /// What users know it as.
     const NAME: &str;
-    /// Whether [`Queue::has_completion`] leaves the device alone.
-    const LOOKS_WITHOUT_TAKING: bool;
 
     /// Takes over `pair`, or gives it back if the shape of its queues is not one that it knows.
     ///
@@ -29,7 +27,7 @@ pub trait DataPath: Queue + Send + Sized {
     /// - From its posting until its completion is polled or the result is dropped, a request has to
     ///   itself the memory that it writes, and nothing writes the memory that it reads.
     /// - For as long, the address handle that it names has a reference.
-    /// - A forked child makes no call, but for `has_completion` where that only looks.
+    /// - A forked child makes no call.
     unsafe fn attach(pair: Box<QueuePair>) -> Result<Self, Box<QueuePair>>;
 
     /// The queue pair.

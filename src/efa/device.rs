@@ -9,6 +9,7 @@ use std::sync::{Arc, Once};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::error::{Error, Problem};
+use super::exposure::Exposure;
 use super::fork::Origin;
 use super::handle_cache::HandleCache;
 use super::info::{Attributes, DeviceInfo};
@@ -120,6 +121,7 @@ pub struct Device {
     /// It starts at random, since most processes on a device create one completion queue each.
     next_vector: AtomicU32,
     // These three are dropped in this order.
+    pub(super) exposure: Exposure,
     pub(super) handles: HandleCache<Owned<ibv_ah>>,
     pd: Owned<ibv_pd>,
     context: Owned<ibv_context>,
@@ -145,7 +147,15 @@ impl Device {
             info.served |= Capabilities::WRITE;
         }
         let handles = HandleCache::new(info.max_address_handles);
-        Ok(Self { info, library, next_vector: random()?.into(), handles, pd, context })
+        Ok(Self {
+            info,
+            library,
+            next_vector: random()?.into(),
+            exposure: Exposure::default(),
+            handles,
+            pd,
+            context,
+        })
     }
 
     /// The process that opened it. No other may use or release anything of it.

@@ -335,7 +335,6 @@ impl<E: Wqe, Owner> Queue for Direct<E, Owner> {
 
 impl<E: Wqe> DataPath for Direct<E> {
     const NAME: &str = "direct";
-    const LOOKS_WITHOUT_TAKING: bool = true;
 
     unsafe fn attach(pair: Box<QueuePair>) -> Result<Self, Box<QueuePair>> {
         let Some(rings) = Description::of(&pair) else { return Err(pair) };

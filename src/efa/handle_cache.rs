@@ -187,6 +187,12 @@ impl<H> HandleCache<H> {
         self.lock().by_number.get(&number).map(look)
     }
 
+    /// The device that the handle with `number` is for.
+    pub fn device_of(&self, number: u16) -> Option<Gid> {
+        let has_it = |state: &State| matches!(*state, State::Used { number: own, .. } | State::Unused { number: own, .. } if own == number);
+        self.lock().by_gid.iter().find(|(_, state)| has_it(state)).map(|(&gid, _)| gid)
+    }
+
     /// How many handles have given up their numbers. While this stays the same, so does a number's meaning.
     #[inline(always)]
     pub fn retired(&self) -> u64 {

@@ -55,6 +55,8 @@ pub struct QueueOptions {
     pub hint_writes: bool,
     /// Keep address handles that fall out of use. The owner then calls [`Device::expire_handles`] now and then.
     pub keep_handles: bool,
+    /// Have the device give a packet back if its receiver is not ready. The owner then has to send it again.
+    pub finite_retry: bool,
 }
 
 /// How a queue pair is set up.
@@ -72,6 +74,8 @@ pub struct Plan {
     pub inline_write: bool,
     /// The service level in use.
     pub service_level: ServiceLevel,
+    /// The device gives a packet back if its receiver is not ready.
+    pub finite_retry: bool,
     /// Small RDMA writes get the packet-rate hint.
     pub hint_writes: bool,
 }
@@ -100,6 +104,7 @@ impl Plan {
             direct,
             inline_write,
             service_level: options.service_level,
+            finite_retry: options.finite_retry && info.finite_retry,
             hint_writes: options.hint_writes && (direct || device.library().has_hints()),
         };
 

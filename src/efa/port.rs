@@ -12,9 +12,11 @@ use super::device::Device;
 use super::error::{Error, Problem};
 use super::handle::AddressHandle;
 use super::queue_pair::QueuePair;
+use super::timer::Alarm;
 use super::wakeup::Wakeup;
 use super::{clock, recovery};
 use crate::proto::address::Gid;
+use crate::proto::atomic::{Atomic, Denial};
 use crate::proto::wire::SEND_HEADROOM;
 use crate::proto::{Nic, Pool};
 use crate::rate_limit::{RateLimit, Topic};
@@ -40,6 +42,7 @@ pub struct Port<Q> {
     arena: Arena,
     layout: BufferLayout,
     warnings: RateLimit,
+    alarm: Option<Arc<Alarm>>,
 }
 
 /// Compiles only while that is so.
@@ -57,7 +60,7 @@ impl<Q: DataPath> Port<Q> {
     pub unsafe fn new(pair: Box<QueuePair>, layout: BufferLayout) -> Result<Self, Box<QueuePair>> {
         // SAFETY: only the port's driver reaches the queue, and the caller vouches for that.
         let queue = unsafe { Q::attach(pair) }?;
-        Ok(Self { queue, arena: Arena::default(), layout, warnings: RateLimit::default() })
+        Ok(Self { queue, arena: Arena::default(), layout, warnings: RateLimit::default(), alarm: None })
     }
 
     /// The descriptor that a completion makes readable after [`Self::arm`]. Where the device gives no
@@ -70,6 +73,19 @@ impl<Q: DataPath> Port<Q> {
     pub fn wakeup(&self) -> Result<Wakeup, Error> {
         Wakeup::new(self.channel())
             .map_err(|error| self.device().error(Problem::Call("epoll or timerfd", error)))
+    }
+
+    /// Gives it the alarm that [`Nic::set_alarm`] sets.
+    pub fn add_alarm(&mut self) -> Result<(), Error> {
+        let alarm =
+            Alarm::new().map_err(|error| self.device().error(Problem::Call("timerfd_create", error)))?;
+        self.alarm = Some(Arc::new(alarm));
+        Ok(())
+    }
+
+    /// That alarm.
+    pub fn alarm(&self) -> Option<&Arc<Alarm>> {
+        self.alarm.as_ref()
     }
 
     /// Empties the channel, and asks for an event on the next completion. Poll once more after this.
@@ -123,6 +139,23 @@ impl<Q: DataPath> Nic for Port<Q> {
 
     fn resolve(&mut self, gid: Gid) -> Result<AddressHandle, Error> {
         self.device().address_handle(gid)
+    }
+
+    fn device_of(&self, number: u16) -> Option<Gid> {
+        self.device().handles.device_of(number)
+    }
+
+    #[inline]
+    fn apply(&mut self, atomic: &Atomic) -> Result<u64, Denial> {
+        self.device().exposure.apply(atomic)
+    }
+
+    fn set_alarm(&mut self, delay: Option<Duration>) {
+        self.alarm.as_ref().map(|alarm| alarm.set(delay));
+    }
+
+    fn recover(&mut self, ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, Error> {
+        Port::recover(self, ended)
     }
 
     fn warn(&mut self, error: Error) {

@@ -124,7 +124,7 @@ impl QueuePair {
 
     /// Takes it from new, or from reset, to running.
     pub(super) fn bring_up(&self) -> Result<(), Problem> {
-        let retry = if self.device.info.finite_retry { IBV_QP_RNR_RETRY } else { 0 };
+        let retry = if self.plan.finite_retry { IBV_QP_RNR_RETRY } else { 0 };
         self.enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.enter(IBV_QPS_RTR, 0)?;
         self.enter(IBV_QPS_RTS, IBV_QP_SQ_PSN | retry)

@@ -1,4 +1,4 @@
-//! Registered memory. The CPU never touches a region's bytes on its behalf: they may be a GPU's.
+//! Registered memory. Its bytes may be a GPU's, so the CPU touches them only after asking.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -9,6 +9,7 @@ use efa_io::sq;
 
 use super::device::Device;
 use super::error::{Error, Problem};
+use super::exposure::Reach;
 use super::owned::created;
 use super::sys::*;
 use crate::proto::address::Capabilities;
@@ -31,6 +32,7 @@ pub struct Region {
     lkey: u32,
     rkey: u32,
     writable: bool,
+    reach: Reach,
     /// None once it has been revoked.
     raw: Option<NonNull<ibv_mr>>,
     device: Arc<Device>,
@@ -71,12 +73,24 @@ impl Device {
         })?;
         // SAFETY: the library has just returned this struct, filled in.
         let ibv_mr { lkey, rkey, .. } = unsafe { raw.read() };
+        if remote.contains(Capabilities::WRITE) {
+            // SAFETY: the caller lets peers write it, and `revoke` withdraws it.
+            unsafe {
+                self.exposure.add(
+                    rkey,
+                    address..address + length as u64,
+                    writable,
+                    Reach::new(dmabuf.is_some()),
+                )
+            };
+        }
         Ok(Region {
             address,
             length: length as u64,
             lkey,
             rkey,
             writable,
+            reach: Reach::new(dmabuf.is_some()),
             raw: Some(raw),
             device: self.clone(),
         })
@@ -131,10 +145,16 @@ impl Region {
         self.writable
     }
 
+    /// Whether the CPU may read it.
+    pub fn is_host_memory(&self) -> bool {
+        self.reach.is_host_memory(self.address)
+    }
+
     /// Deregisters it now, which leaves it empty.
     pub fn revoke(&mut self) {
         self.length = 0;
         let Some(raw) = self.raw.take().filter(|_| self.device.origin().is_here()) else { return };
+        self.device.exposure.withdraw(self.rkey);
         // SAFETY: the registration is ours alone, and the device stays open. A request that still names it ends in an error.
         if unsafe { (self.device.library().ibv_dereg_mr)(raw.as_ptr()) } != 0 {
             tracing::error!(

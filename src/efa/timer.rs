@@ -25,10 +25,15 @@ impl Timer {
 
     /// Zero stops the timer. Either way the descriptor forgets an earlier expiry.
     pub fn set(&self, deadline: Duration) {
-        let it_value = Timespec::try_from(deadline).unwrap_or_default();
-        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting)
-            .expect("the timer and time are valid");
+        self.replace(TimerfdTimerFlags::ABSTIME, deadline);
+    }
+
+    /// Returns how long it still had to run.
+    fn replace(&self, flags: TimerfdTimerFlags, time: Duration) -> Duration {
+        let setting =
+            Itimerspec { it_interval: Timespec::default(), it_value: time.try_into().unwrap_or_default() };
+        let before = time::timerfd_settime(&self.0, flags, &setting).expect("the timer and time are valid");
+        before.it_value.try_into().unwrap_or_default()
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -60,5 +65,33 @@ impl Ticker {
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.timer.fd()
+    }
+}
+
+/// Calls the background thread to an interface, once, after a delay. Setting it wakes nobody.
+pub struct Alarm(Timer);
+
+impl Alarm {
+    pub(super) fn new() -> io::Result<Self> {
+        Timer::new().map(Self)
+    }
+
+    /// Replaces the delay. Returns what was left of the earlier one.
+    pub fn set(&self, delay: Option<Duration>) -> Option<Duration> {
+        let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
+        Some(self.0.replace(TimerfdTimerFlags::empty(), delay)).filter(|left| !left.is_zero())
+    }
+
+    /// Sets it, unless it would go off much sooner as it is.
+    pub fn set_no_later(&self, mut delay: Duration) {
+        while let Some(sooner) = self.set(Some(delay)).filter(|&left| left < delay / 2) {
+            delay = sooner;
+        }
+    }
+}
+
+impl AsFd for Alarm {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.fd()
     }
 }

@@ -341,7 +341,6 @@ impl<E: Wqe> Queue for Verbs<E> {
 
 impl<E: Wqe> DataPath for Verbs<E> {
     const NAME: &str = "verbs";
-    const LOOKS_WITHOUT_TAKING: bool = false;
 
     unsafe fn attach(pair: Box<QueuePair>) -> Result<Self, Box<QueuePair>> {
         let Some(calls) = Calls::of(&pair) else { return Err(pair) };

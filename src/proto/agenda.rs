@@ -3,48 +3,42 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::fault::{Failure, Status};
-use super::ids::{ConnectionId, EndpointId, StreamId, Token};
+use super::ids::{ConnectionId, EndpointId, StreamId};
 
-/// A call into the host that is due.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Event {
-    Complete(EndpointId, Token, Status),
-    Failed(Failure),
-    /// Becomes a failure when its time comes.
-    Invalidate(EndpointId),
-    /// The stream may have packets to deliver.
-    Resume(StreamId),
-}
+/// Progress calls that may pass between two looks at the clock, if they are busy or no timer is near.
+const SKIPS: u8 = 8;
+/// A timer that is further off than this is not near.
+const NEAR: Duration = Duration::from_millis(40);
 
-impl Event {
-    pub fn endpoint(&self) -> Option<EndpointId> {
-        match *self {
-            Self::Complete(id, ..) | Self::Invalidate(id) | Self::Failed(Failure { endpoint: id, .. }) => {
-                Some(id)
-            }
-            Self::Resume(_) => None,
-        }
-    }
-}
-
-/// Something that has control packets to send, and may have to wait for a slot.
+/// Work that needs no callback, but may have to wait for a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Chore {
+    /// Send what the connection owes.
     Connection(ConnectionId),
+    /// Send the `Accept` or `Probe` that the stream owes.
     Stream(StreamId),
+    /// Send its answers to atomic operations.
+    Answers(StreamId),
+    /// Take the packets that it may now deliver.
+    Resume(StreamId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
     /// Try a parked packet.
     Retry(ConnectionId),
-    /// Ask again for an `Accept`.
-    Handshake(ConnectionId),
-    /// Send an `Accept` again that the peer was not ready for.
-    Reply(StreamId),
+    /// See whether a peer from which something is awaited is still there.
+    Reminder(ConnectionId),
+    /// Send a reply again that did not get through.
+    Accept(StreamId),
+    Probe(StreamId),
+    Answers(StreamId),
     /// Stop waiting for the missing packets of a stream whose sender is gone.
     Discard(StreamId),
+    /// Stop the alarm that bursts have set.
+    Alarm,
+    /// Give back send buffers that are no longer needed.
+    Trim,
 }
 
 /// Whatever is added here makes progress look, so nothing can wait unseen.
@@ -54,7 +48,14 @@ pub(super) struct Agenda {
     attention: bool,
     /// That something waits for neither a completion nor a timer.
     ready: bool,
-    events: VecDeque<Event>,
+    /// Progress calls that may still pass without a look at the clock.
+    skips: u8,
+    /// At the last look no timer was near.
+    distant: bool,
+    /// Endpoints whose failure the host may not have been told of.
+    failures: VecDeque<EndpointId>,
+    /// An endpoint for each call into the host that it has queued. It may have gone since.
+    callers: VecDeque<EndpointId>,
     chores: VecDeque<Chore>,
     timers: BTreeSet<(Duration, Timer)>,
 }
@@ -77,8 +78,12 @@ impl Agenda {
     }
 
     /// Whether there is work that needs no completion first.
-    pub fn is_ready(&self, now: impl FnOnce() -> Duration) -> bool {
-        self.ready || self.next_deadline().is_some_and(|deadline| deadline <= now())
+    pub fn is_ready(&mut self, now: impl FnOnce() -> Duration) -> bool {
+        let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now());
+        if is_due {
+            self.skips = 0;
+        }
+        self.ready || is_due
     }
 
     /// Asks for a progress call.
@@ -90,42 +95,38 @@ impl Agenda {
     #[inline(always)]
     pub fn settle(&mut self, turns: Turns, has_free_slot: bool) {
         let has_chores = !self.chores.is_empty();
-        self.ready = turns == Turns::Unfinished || (has_chores && has_free_slot) || !self.events.is_empty();
+        self.ready = turns == Turns::Unfinished || (has_chores && has_free_slot) || self.has_callbacks();
         self.attention = self.ready || turns == Turns::Blocked || has_chores || self.has_timers();
     }
 
-    pub fn push_event(&mut self, event: Event) {
-        // The host must learn of a failure before any handler can send on that endpoint.
-        if matches!(event, Event::Failed(_)) {
-            self.events.push_front(event);
-        } else {
-            self.events.push_back(event);
-        }
+    pub fn push_failure(&mut self, id: EndpointId) {
+        self.failures.push_back(id);
         self.wake();
     }
 
     #[inline(always)]
-    pub fn events(&self) -> &VecDeque<Event> {
-        &self.events
+    pub fn pop_failure(&mut self) -> Option<EndpointId> {
+        self.failures.pop_front()
+    }
+
+    pub fn push_caller(&mut self, id: EndpointId) {
+        self.callers.push_back(id);
+        self.wake();
     }
 
     #[inline(always)]
-    pub fn pop_event(&mut self) -> Option<Event> {
-        self.events.pop_front()
+    pub fn callers(&self) -> &VecDeque<EndpointId> {
+        &self.callers
     }
 
-    /// Removes an endpoint's events, and returns the completions among them.
-    pub fn withdraw_events(&mut self, id: EndpointId) -> Vec<(Token, Status)> {
-        let mut owed = Vec::new();
-        self.events.retain(|event| {
-            if let Event::Complete(owner, token, status) = *event
-                && owner == id
-            {
-                owed.push((token, status));
-            }
-            event.endpoint() != Some(id)
-        });
-        owed
+    #[inline(always)]
+    pub fn pop_caller(&mut self) -> Option<EndpointId> {
+        self.callers.pop_front()
+    }
+
+    #[inline(always)]
+    pub fn has_callbacks(&self) -> bool {
+        !(self.failures.is_empty() && self.callers.is_empty())
     }
 
     pub fn push_chore(&mut self, chore: Chore) {
@@ -148,7 +149,19 @@ impl Agenda {
 
     pub fn start_timer(&mut self, deadline: Duration, timer: Timer) {
         self.timers.insert((deadline, timer));
-        self.attention = true;
+        (self.attention, self.distant) = (true, false);
+    }
+
+    pub fn stop_timer(&mut self, deadline: Duration, timer: Timer) {
+        self.timers.remove(&(deadline, timer));
+    }
+
+    /// Whether this progress call should pay for a look at the clock.
+    #[inline(always)]
+    pub fn wants_clock(&mut self, is_busy: bool) -> bool {
+        let skips = self.skips > 0 && (is_busy || self.distant);
+        self.skips -= u8::from(skips);
+        !skips && self.has_timers()
     }
 
     #[inline(always)]
@@ -161,14 +174,18 @@ impl Agenda {
     }
 
     pub fn pop_due_timer(&mut self, now: Duration) -> Option<Timer> {
-        self.next_deadline().filter(|&deadline| deadline <= now)?;
+        let deadline = self.next_deadline()?;
+        if deadline > now {
+            (self.skips, self.distant) = (SKIPS, deadline - now > NEAR);
+            return None;
+        }
         self.timers.pop_first().map(|(_, timer)| timer)
     }
 
     #[cfg(test)]
     pub fn assert_consistent(&self) {
         assert!(self.attention || !(self.ready || self.has_chores() || self.has_timers()));
-        assert!(self.ready || self.events.is_empty());
+        assert!(self.ready || !self.has_callbacks());
     }
 
     #[cfg(test)]
@@ -204,7 +221,7 @@ impl<const FIRST_MICROS: u64, const LONGEST_MICROS: u64> Backoff<FIRST_MICROS, L
 
     pub fn stop(&mut self, agenda: &mut Agenda) {
         if let Some(deadline) = self.deadline.take() {
-            agenda.timers.remove(&(deadline, self.timer));
+            agenda.stop_timer(deadline, self.timer);
         }
     }
 
@@ -223,21 +240,16 @@ impl<const FIRST_MICROS: u64, const LONGEST_MICROS: u64> Backoff<FIRST_MICROS, L
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proto::address::{Gid, Identity};
-    use crate::proto::fault::Cause;
 
     const MICROSECOND: Duration = Duration::from_micros(1);
 
     #[test]
-    fn a_failure_goes_before_earlier_completions() {
-        let (mut agenda, endpoint) = (Agenda::default(), EndpointId(0));
-        let peer = Identity { gid: Gid([1; 16]), qp: 0, qkey: 1 };
-        let failed = Event::Failed(Failure { endpoint, peer, cause: Cause::Invalidated, repeat: false });
-        agenda.push_event(Event::Complete(endpoint, Token::MIN, Ok(())));
-        agenda.push_event(failed);
-        assert_eq!(agenda.pop_event(), Some(failed));
-        assert_eq!(agenda.withdraw_events(endpoint), [(Token::MIN, Ok(()))]);
-        assert_eq!(agenda.pop_event(), None);
+    fn a_distant_timer_spares_calls_the_clock_but_not_a_worker_that_it_woke() {
+        let (mut agenda, second) = (Agenda::default(), Duration::from_secs(1));
+        agenda.start_timer(second, Timer::Trim);
+        assert!(agenda.wants_clock(false) && agenda.pop_due_timer(Duration::ZERO).is_none());
+        assert!(!agenda.wants_clock(false));
+        assert!(agenda.is_ready(|| second) && agenda.wants_clock(true));
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::fmt;
 use efa_io::cq::status;
 
 use super::address::Identity;
+use super::atomic::Denial;
 use super::ids::EndpointId;
 
 /// How an operation ended.
@@ -28,6 +29,21 @@ pub enum Error {
 pub enum Cause {
     /// A request completed with this device status.
     Completion(u8),
+    /// A request timed out with this status.
+    Timeout {
+        /// The device status.
+        code: u8,
+        /// An earlier packet did get through.
+        answered_before: bool,
+    },
+    /// The peer does not know the connection, or its queue pair number has another owner.
+    Forgotten,
+    /// The peer did not carry out an atomic operation.
+    Atomic(Denial),
+    /// The device stopped the queue pair under an RDMA, and it has been restarted.
+    Interrupted,
+    /// The device has stopped the queue pair for good.
+    Stopped,
     /// The peer's device answers, but its process did not in the time allowed.
     ConnectTimeout,
     /// The host asked for it.
@@ -53,30 +69,43 @@ impl Cause {
         match self {
             Self::ConnectTimeout
             | Self::Invalidated
-            | Self::Completion(status::REMOTE_BAD_QP | status::UNRESPONSIVE | status::UNREACHABLE) => {
-                Error::PeerLost
-            }
-            Self::Completion(
+            | Self::Timeout { .. }
+            | Self::Forgotten
+            | Self::Completion(status::REMOTE_BAD_QP) => Error::PeerLost,
+            Self::Atomic(_)
+            | Self::Completion(
                 status::REMOTE_BAD_KEY..=status::UNREACHABLE | status::REMOTE_FEATURE_MISMATCH,
             ) => Error::Rejected,
-            Self::Completion(_) => Error::Local,
+            Self::Completion(_) | Self::Interrupted | Self::Stopped => Error::Local,
         }
     }
 
     /// Whether peers that come and go bring this about, so that it needs nobody's attention.
     pub fn is_routine(self) -> bool {
-        use status::{REMOTE_BAD_QP, REMOTE_RESET, REMOTE_UNKNOWN_PEER, UNRESPONSIVE};
+        use status::{REMOTE_BAD_QP, REMOTE_RESET, REMOTE_UNKNOWN_PEER};
         matches!(
             self,
             Self::Invalidated
-                | Self::Completion(REMOTE_RESET | REMOTE_BAD_QP | UNRESPONSIVE | REMOTE_UNKNOWN_PEER)
+                | Self::Forgotten
+                | Self::Timeout { answered_before: true, .. }
+                | Self::Completion(REMOTE_RESET | REMOTE_BAD_QP | REMOTE_UNKNOWN_PEER)
         )
     }
+
+    /// For a request that completed with `code`.
+    pub(super) fn of_completion(code: u8, answered_before: bool) -> Self {
+        if is_timeout(code) { Self::Timeout { code, answered_before } } else { Self::Completion(code) }
+    }
+}
+
+/// Whether `code` says that no answer came. Devices differ in which of the two they give.
+pub(super) fn is_timeout(code: u8) -> bool {
+    matches!(code, status::UNRESPONSIVE | status::UNREACHABLE)
 }
 
 /// Whether `code` blames the memory that a request names, and so says nothing about the peer.
 pub(super) fn blames_request(code: u8) -> bool {
-    matches!(code, status::LOCAL_BAD_KEY | status::LOCAL_TOO_LONG | status::REMOTE_BAD_KEY)
+    matches!(code, status::FLUSHED | status::LOCAL_BAD_KEY | status::LOCAL_TOO_LONG | status::REMOTE_BAD_KEY)
 }
 
 /// Whether `code` proves that the peer's queue pair no longer exists.
@@ -92,6 +121,16 @@ impl fmt::Display for Cause {
                 "the peer never answered within UCX_SRD_CONNECT_TIMEOUT; check that it calls progress and that the \
                  security group allows all traffic to and from itself, or raise the timeout",
             ),
+            Self::Timeout { code, answered_before: true } => write!(f, "the peer stopped answering; check the peer process, its host and its device (EFA status {code})"),
+            Self::Timeout { code, answered_before: false } => write!(
+                f,
+                "the peer never answered; check that it is running, that the security group allows all traffic to and \
+                 from itself, inbound and outbound, and that both hosts are in one zone and VPC (EFA status {code})"
+            ),
+            Self::Forgotten => f.write_str("the peer does not know this connection: it has exited or restarted; connect to its new address"),
+            Self::Atomic(denial) => write!(f, "the peer refused an atomic operation: {denial}"),
+            Self::Interrupted => f.write_str("the device stopped the queue pair during a put or get; see the kernel log, and create a new endpoint"),
+            Self::Stopped => f.write_str("the device has stopped the queue pair for good; see the kernel log, and restart the worker"),
             Self::Invalidated => f.write_str("the application invalidated the endpoint"),
         }
     }
@@ -100,7 +139,7 @@ impl fmt::Display for Cause {
 fn explain(code: u8) -> &'static str {
     match code {
         status::FLUSHED => {
-            "the queue pair is in error; see the earlier message and the kernel log, and restart the worker"
+            "the device flushed the request; keep its buffer registered until it completes, and see the kernel log"
         }
         status::LOCAL_QP_ERROR => "the device reports an internal error; see the kernel log",
         status::LOCAL_UNSUPPORTED => {
@@ -132,16 +171,8 @@ fn explain(code: u8) -> &'static str {
         status::REMOTE_BAD_RESPONSE => {
             "the peer's device gave an unexpected response; see the kernel log on both hosts"
         }
-        status::UNRESPONSIVE => {
-            "the peer stopped answering; check the peer process, its host and its device (if it never answered, the \
-             security group)"
-        }
         status::REMOTE_UNKNOWN_PEER => {
             "the peer has no address handle for this device: it closed or lost the connection; create a new endpoint"
-        }
-        status::UNREACHABLE => {
-            "the peer never answered; the security group must allow all traffic to and from itself, inbound and \
-             outbound, and both hosts must be in one zone and VPC"
         }
         status::REMOTE_FEATURE_MISMATCH => {
             "the peer lacks a feature that the request needs; compare `ucx-srd doctor` on both hosts"

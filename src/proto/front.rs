@@ -9,11 +9,11 @@ use srd_counters::Counters;
 
 use super::address::Address;
 use super::agenda::Agenda;
-use super::fault::Status;
+use super::atomic::Atomic;
 use super::ids::{EndpointId, Token};
 use super::nic::{Nic, Queue};
 use super::recv::{Message, Receiver, RxBuffer};
-use super::send::{Fetch, Fetched, Flushed, Refusal, Reservation, Sender, Transfer};
+use super::send::{Fetch, Fetched, Flushed, Framed, Refusal, Reservation, Sender, Transfer};
 use super::settings::Settings;
 use super::shared::Shared;
 use super::slots::Slots;
@@ -47,7 +47,13 @@ impl<N: Nic> Core<N> {
         // In this order the send buffers fit in what the receive buffers leave of a huge page.
         let (receiver, sender) = (Receiver::new(&mut nic, &settings)?, Sender::new(&mut nic, &settings)?);
         let slots = Slots::new(settings.send_depth);
-        let shared = Shared { nic, slots, agenda: Agenda::default(), counters: Counters::default() };
+        let shared = Shared {
+            nic,
+            slots,
+            agenda: Agenda::default(),
+            counters: Counters::default(),
+            is_stopped: false,
+        };
         Ok(Self { shared, sender, receiver, poll_limits: (settings.send_poll, settings.receive_poll) })
     }
 
@@ -76,7 +82,8 @@ impl<N: Nic> Core<N> {
 
     /// Whether a progress call has work now.
     pub fn is_ready(&mut self) -> bool {
-        self.shared.agenda.is_ready(|| self.shared.nic.now()) || self.shared.nic.queue().has_completion()
+        let Shared { agenda, nic, .. } = &mut self.shared;
+        agenda.is_ready(|| nic.now()) || nic.queue().has_completion()
     }
 
     /// When progress is next needed even if nothing completes, on the NIC's clock.
@@ -84,14 +91,26 @@ impl<N: Nic> Core<N> {
         self.shared.agenda.next_deadline()
     }
 
-    /// Whether every operation, pending request and callback has run its course.
-    pub fn is_flushed(&self) -> bool {
-        self.sender.is_flushed(&self.shared)
-    }
-
     /// What the host gave when it created the endpoint.
     pub fn context(&self, id: EndpointId) -> usize {
         self.sender.context(id)
+    }
+
+    /// Adds a message to the endpoint's open entry, if nothing is in the way. The endpoint may be unknown.
+    #[inline(always)]
+    pub fn try_join_message(
+        &mut self,
+        id: EndpointId,
+        handler: u8,
+        payload: &(impl Payload + ?Sized),
+    ) -> bool {
+        self.sender.try_join_message(id, handler, payload)
+    }
+
+    /// The same for a put.
+    #[inline(always)]
+    pub fn try_join_put(&mut self, id: EndpointId, remote: Remote, data: &[u8]) -> bool {
+        self.sender.try_join_put(id, remote, data)
     }
 
     /// Where the host packs the data of `reservation`.
@@ -121,9 +140,8 @@ impl<N: Nic> Core<N> {
     forward! { sender:
         /// Creates an endpoint to `peer`, whose device `handle` stands for.
         fn create_endpoint(peer: &Address, handle: N::Handle, context: usize) -> EndpointId;
-        /// Destroys an endpoint and forgets its pending requests. Messages that it has copied are
-        /// still delivered. Returns the completions that it still owed, for the host to fire now.
-        fn destroy_endpoint(id: EndpointId) -> Vec<(Token, Status)>;
+        /// Pings the endpoint's peer from now on, until the host sends a keepalive of its own.
+        fn guard(id: EndpointId);
         /// Makes the endpoint fail in the next progress call.
         fn invalidate(id: EndpointId);
 
@@ -137,8 +155,10 @@ impl<N: Nic> Core<N> {
         fn reserve_keepalive(id: EndpointId) -> Started<Reservation>;
         /// Sends the `length` bytes that the host has packed.
         fn commit_message(reservation: Reservation, handler: u8, length: usize) -> Started;
-        /// Sends a copy of `prefix` followed by `data`, which only the device reads.
-        fn send_zero_copy(id: EndpointId, handler: u8, prefix: &[u8], data: sq::Buffer, done: Option<Token>) -> Started;
+        /// Sends a message whose middle only the device reads.
+        fn send_zero_copy(id: EndpointId, handler: u8, message: Framed<'_>, done: Option<Token>) -> Started;
+        /// Sends a copy of `header`, and then two or three pieces that only the device reads.
+        fn send_split(id: EndpointId, handler: u8, header: &[u8], pieces: &[sq::Buffer], done: Option<Token>) -> Started;
         /// Sends a packet that only the peer's device notices, as an operation of the endpoint.
         fn send_noop(id: EndpointId, done: Option<Token>) -> Started;
         /// Finds out whether the peer is there; if not, the endpoint fails. With no completion to
@@ -161,6 +181,11 @@ impl<N: Nic> Core<N> {
         /// one completion. Those that find no slot wait in the connection, and hold up no other peer.
         fn scatter(id: EndpointId, direction: Rdma, transfers: &[Transfer], done: Option<Token>) -> Started;
 
+        /// Starts an atomic operation. The value from before goes to `result`, if there is one.
+        fn atomic(id: EndpointId, atomic: &Atomic, result: Option<Token>, done: Option<Token>) -> Started;
+
+        /// Says whether every operation, pending request and callback has run its course.
+        fn flush_all() -> Flushed;
         /// Flushes an endpoint.
         fn flush(id: EndpointId, done: Option<Token>) -> Started<Flushed>;
         /// Cancels an endpoint's operations. It is done once the device has let go of their memory.

@@ -10,6 +10,7 @@
 
 pub mod address;
 mod agenda;
+pub mod atomic;
 mod fault;
 mod front;
 mod ids;
@@ -31,9 +32,9 @@ pub use self::fault::{Cause, Error, Failure, Status};
 pub use self::front::Core;
 pub use self::ids::{EndpointId, Token};
 pub use self::nic::{AddressHandle, Nic, Pool, Queue, Registered};
-pub use self::progress::{Host, progress};
+pub use self::progress::{Host, destroy_endpoint, progress};
 pub use self::recv::{Message, RxBuffer};
-pub use self::send::{Dispatched, Fetch, Fetched, Flushed, Refusal, Reservation, Transfer};
+pub use self::send::{Dispatched, Fetch, Fetched, Flushed, Framed, Prior, Refusal, Reservation, Transfer};
 pub use self::settings::{Growth, Settings};
 
 /// Most transfers in one scatter-gather operation.

@@ -1,16 +1,19 @@
 //! What the protocol needs from a device.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use efa_io::wqe::Wqe;
 use efa_io::{cq, rq, sq};
 
 use super::address::Gid;
+use super::atomic::{Atomic, Denial};
 
 /// A send queue, a receive queue and their completion queue.
 ///
-/// The caller counts credits: it never has more requests outstanding than a queue holds.
+/// Nothing here is checked, and [`crate::efa::DataPath::attach`] has the rules that the core keeps.
+/// It counts credits: it never has more requests outstanding than a queue holds.
 pub trait Queue {
     /// A send queue entry.
     type Entry: Wqe;
@@ -61,6 +64,12 @@ pub trait AddressHandle: Clone {
     fn number(&self) -> u16;
 }
 
+impl<H: AddressHandle> AddressHandle for Arc<H> {
+    fn number(&self) -> u16 {
+        H::number(self)
+    }
+}
+
 /// The use of a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pool {
@@ -89,6 +98,21 @@ pub trait Nic {
 
     /// Finds or creates the address handle for a device.
     fn resolve(&mut self, gid: Gid) -> Result<Self::Handle, Self::Error>;
+
+    /// The device that has the address handle with this number.
+    fn device_of(&self, number: u16) -> Option<Gid>;
+
+    /// Carries out a peer's atomic operation on registered memory. Returns the value from before.
+    fn apply(&mut self, atomic: &Atomic) -> Result<u64, Denial>;
+
+    /// Has [`super::Core::visit`] called after `delay`, in place of any earlier such call.
+    fn set_alarm(&mut self, delay: Option<Duration>);
+
+    /// Restarts the queue pair if the device has stopped it, and returns whether it had.
+    ///
+    /// `ended` then gets the completion of every outstanding request, with its unknown sender, and
+    /// the rings are empty. After an error the device has let go of all, but is of no more use.
+    fn recover(&mut self, ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, Self::Error>;
 
     /// Tells the user about a refusal that no call of theirs can return.
     fn warn(&mut self, error: Self::Error);

@@ -11,6 +11,8 @@ const GROWTH_BACKOFF: u32 = 1 << 16;
 /// Stands for no buffer.
 pub(super) const NO_BUFFER: u32 = u32::MAX;
 
+/// Its size is a power of two, which is quickest to index.
+#[repr(align(64))]
 struct Item<B> {
     buffer: B,
     /// Posts it as a receive.
@@ -22,6 +24,7 @@ struct Item<B> {
 pub(super) struct Store<B> {
     items: Vec<Item<B>>,
     first_free: u32,
+    free: usize,
     pool: Pool,
     growth: Growth,
     backoff: u32,
@@ -34,7 +37,7 @@ impl<B: Registered> Store<B> {
         growth: Growth,
         first: usize,
     ) -> Result<Self, N::Error> {
-        let mut store = Self { items: Vec::new(), first_free: NO_BUFFER, pool, growth, backoff: 0 };
+        let mut store = Self { items: Vec::new(), first_free: NO_BUFFER, free: 0, pool, growth, backoff: 0 };
         store.add(nic, first)?;
         Ok(store)
     }
@@ -70,14 +73,29 @@ impl<B: Registered> Store<B> {
     }
 
     #[inline(always)]
-    pub fn has_free(&self) -> bool {
-        (self.first_free as usize) < self.items.len()
+    pub fn free(&self) -> usize {
+        self.free
+    }
+
+    pub fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    /// Drops the free buffers at the end, down to `least` in all, and has the lowest taken first.
+    pub fn shrink(&mut self, least: usize) {
+        let mut is_free = vec![false; self.len()];
+        while let Some(index) = self.pop() {
+            is_free[index as usize] = true;
+        }
+        self.items.truncate(is_free.iter().rposition(|free| !free).map_or(0, |last| last + 1).max(least));
+        (0..self.len()).rev().filter(|&index| is_free[index]).for_each(|index| self.push(index as u32));
     }
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<u32> {
         let index = self.first_free;
         self.first_free = self.items.get(index as usize)?.next_free;
+        self.free -= 1;
         Some(index)
     }
 
@@ -86,12 +104,13 @@ impl<B: Registered> Store<B> {
     pub fn push(&mut self, index: u32) {
         if let Some(item) = self.items.get_mut(index as usize) {
             item.next_free = std::mem::replace(&mut self.first_free, index);
+            self.free += 1;
         }
     }
 
     #[inline(always)]
-    pub fn get(&self, index: u32) -> Option<&B> {
-        self.items.get(index as usize).map(|item| &item.buffer)
+    pub fn get(&mut self, index: u32) -> Option<&mut B> {
+        self.items.get_mut(index as usize).map(|item| &mut item.buffer)
     }
 
     #[inline(always)]
@@ -104,6 +123,14 @@ impl<B: Registered> Store<B> {
         self.items[index as usize].buffer.bytes()
     }
 
+    /// The bytes of two different buffers.
+    #[inline(always)]
+    pub fn pair(&mut self, indexes: [u32; 2]) -> [&mut [u8]; 2] {
+        let items =
+            self.items.get_disjoint_mut(indexes.map(|index| index as usize)).expect("they are two buffers");
+        items.map(|item| item.buffer.bytes())
+    }
+
     #[inline(always)]
     pub fn descriptor(&self, index: u32) -> rq::Descriptor {
         self.items[index as usize].descriptor
@@ -112,6 +139,7 @@ impl<B: Registered> Store<B> {
     #[cfg(test)]
     pub fn taken(&self) -> usize {
         let next = |&index: &u32| self.items.get(index as usize).map(|item| item.next_free);
-        self.items.len() + 1 - std::iter::successors(Some(self.first_free), next).count()
+        assert_eq!(std::iter::successors(Some(self.first_free), next).count(), self.free + 1);
+        self.len() - self.free
     }
 }

@@ -1,16 +1,21 @@
-//! One progress call. This is the only code that calls the host.
+//! One progress call, and the end of an endpoint. This is the only code that calls the host.
+
+use std::time::Duration;
 
 use efa_io::cq;
 use zerocopy::transmute;
 
-use super::agenda::{Event, Turns};
+use super::agenda::Turns;
 use super::fault::{Failure, Status};
 use super::front::Core;
-use super::ids::{StreamId, Token};
+use super::ids::{EndpointId, StreamId, Token};
 use super::nic::{Nic, Queue};
 use super::recv::{Message, Packet, RxBuffer};
-use super::send::{Completed, Dispatched, Fetched};
+use super::send::{Call, Completed, Dispatched, Fetched, Prior};
 use super::wire::Kind;
+
+/// How long an endpoint that is being destroyed waits for packets that the device retries for ever.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The application of a [`Core`].
 ///
@@ -26,6 +31,16 @@ pub trait Host {
     /// Takes a message, whose bytes [`Core::message_bytes`] gives. Returns whether the host keeps
     /// the buffer that [`Message::loan`] offers.
     fn deliver(&self, message: Message) -> bool;
+
+    /// Takes each message of a bundle, which [`super::wire::parts`] finds in those bytes. Returns
+    /// whether that got to their end.
+    fn deliver_bundle(&self, bundle: Message) -> bool;
+
+    /// Takes what an atomic operation has fetched.
+    fn store(&self, prior: Prior);
+
+    /// Lets the device and other threads run for a moment.
+    fn pause(&self);
 
     /// Takes the data of a buffered read. [`Core::fetched_bytes`] gives it during the call.
     fn unpack(&self, fetched: Fetched);
@@ -44,6 +59,7 @@ pub trait Host {
 #[inline(always)]
 pub fn progress<H: Host>(host: &H) -> u32 {
     let limits = || host.core(|core| core.poll_limits);
+    host.core(|core| core.sender.note_progress());
     let (mut sends_left, mut receives_left) = limits();
     while let Some(completion) = host.core(|core| core.shared.nic.queue().poll()) {
         if completion.is_send() {
@@ -67,7 +83,13 @@ pub fn progress<H: Host>(host: &H) -> u32 {
             core.receiver.replenish(&mut core.shared, receives as usize);
         });
     }
-    sends + receives + if host.core(|core| core.shared.agenda.needs_attention()) { serve(host) } else { 0 }
+    sends
+        + receives
+        + if host.core(|core| core.shared.agenda.needs_attention()) {
+            serve(host, sends, receives)
+        } else {
+            0
+        }
 }
 
 #[inline(always)]
@@ -93,19 +115,31 @@ fn complete_in_full<H: Host>(host: &H, slot: u16, status: u8) {
         report_failures(host);
     }
     if let Some(fetched) = fetched {
-        host.unpack(fetched);
-        host.core(|core| core.sender.release_fetched(fetched));
+        run(host, Call::Unpack(fetched));
     }
     if let Some(token) = token {
         host.complete(token, Ok(()));
     }
 }
 
-#[cold]
-fn report_failures<H: Host>(host: &H) {
-    while let Some(failure) = host.core(Core::pop_failure) {
-        host.fail(failure);
+#[inline(always)]
+fn run<H: Host>(host: &H, call: Call) {
+    match call {
+        Call::Complete(token, status) => host.complete(token, status),
+        Call::Store(prior) => host.store(prior),
+        Call::Unpack(fetched) => {
+            host.unpack(fetched);
+            host.core(|core| core.sender.release_fetched(fetched));
+        }
+        Call::Invalidate => {}
     }
+}
+
+/// Returns how many.
+#[inline(always)]
+fn report_failures<H: Host>(host: &H) -> u32 {
+    let failures = std::iter::from_fn(|| host.core(|core| core.sender.pop_failure(&mut core.shared)));
+    failures.map(|failure| host.fail(failure)).count() as u32
 }
 
 #[inline(always)]
@@ -140,53 +174,91 @@ fn deliver_in_place<H: Host>(host: &H, message: Message, buffer: RxBuffer) {
 /// Delivers the packets of a stream that are now in order.
 fn drain<H: Host>(host: &H, stream: StreamId) {
     while let Some(packet) = host.core(|core| core.receiver.pop_ready(&mut core.shared, stream)) {
-        let kept = match packet.kind {
-            Kind::Message => host.deliver(host.core(|core| core.receiver.whole_message(&packet))),
-            Kind::Bundle => {
-                deliver_parts(host, &packet);
-                false
-            }
-            _ => false,
-        };
+        deliver(host, packet);
+    }
+}
+
+fn deliver<H: Host>(host: &H, mut packet: Packet) {
+    let (kept, is_sound) = match host.core(|core| core.receiver.unwrap(&mut packet)) {
+        Some(bundle) if packet.kind == Kind::Bundle => (false, host.deliver_bundle(bundle)),
+        Some(message) => (host.deliver(message), true),
+        None => (false, false),
+    };
+    host.core(|core| {
+        core.shared.counters.dropped.add((!is_sound).into());
         if !kept {
-            host.core(|core| core.receiver.discard(&mut core.shared, &packet));
+            core.receiver.discard(&mut core.shared, &packet);
         }
-    }
+    });
 }
 
-fn deliver_parts<H: Host>(host: &H, packet: &Packet) {
-    let mut offset = 0;
-    while let Some(message) = host.core(|core| core.receiver.next_part(&core.shared, packet, &mut offset)) {
-        host.deliver(message);
-    }
-}
-
-/// Does the work that no completion carries. Returns how much.
+/// Does the work that no completion carries, after this many of each kind. Returns how much.
 #[inline(never)]
-fn serve<H: Host>(host: &H) -> u32 {
-    let mut count = host.core(|core| if core.shared.agenda.has_timers() { core.run_timers() } else { 0 });
-    // Callbacks can queue events without end, so those wait for the next call.
-    for _ in 0..2 * host.core(|core| core.shared.agenda.events().len()) {
-        match host.core(|core| core.sender.pop_event(&mut core.shared)) {
-            Some(Event::Complete(_, token, status)) => host.complete(token, status),
-            Some(Event::Failed(failure)) => {
-                host.fail(failure);
-                report_failures(host);
-            }
-            Some(Event::Resume(stream)) => drain(host, stream),
-            Some(Event::Invalidate(_)) | None => break,
-        }
-        count += 1;
+fn serve<H: Host>(host: &H, sends: u32, receives: u32) -> u32 {
+    // What the last burst has left goes first, since the peer may be waiting for it.
+    let mut count = host.core(|core| core.sender.seal_all(&mut core.shared));
+    count +=
+        host.core(
+            |core| if core.shared.agenda.wants_clock(sends + receives > 0) { core.run_timers() } else { 0 },
+        );
+    if host.core(|core| core.shared.agenda.has_callbacks()) {
+        count += run_calls(host);
+    }
+    if host.core(|core| core.receiver.has_inbox()) {
+        // The packets of this call have joined it, so it shrinks however fast they come.
+        let limit = host.core(|core| core.poll_limits.1).saturating_add(receives);
+        let packets = std::iter::from_fn(|| host.core(|core| core.receiver.pop_inbox()));
+        count += packets.take(limit as usize).map(|packet| deliver(host, packet)).count() as u32;
     }
     if host.core(|core| core.shared.agenda.has_chores()) {
         count += host.core(Core::run_chores);
     }
     let (dispatched, turns) = dispatch(host);
     host.core(|core| {
-        core.receiver.replenish(&mut core.shared, 0);
-        core.shared.agenda.settle(turns, core.shared.slots.free() > 0);
+        let io = &mut core.shared;
+        core.sender.seal_all(io);
+        core.receiver.replenish(io, 0);
+        io.agenda
+            .settle(if core.receiver.has_inbox() { Turns::Unfinished } else { turns }, io.slots.free() > 0);
     });
     count + dispatched
+}
+
+/// Callbacks can queue calls without end, so some of those wait for the next progress call.
+fn run_calls<H: Host>(host: &H) -> u32 {
+    let mut count = report_failures(host);
+    for _ in 0..2 * host.core(|core| core.shared.agenda.callers().len()) {
+        if host.core(|core| core.shared.agenda.callers().is_empty()) {
+            break;
+        }
+        if let Some(call) = host.core(|core| core.sender.pop_call(&mut core.shared)) {
+            run(host, call);
+        }
+        count += 1 + report_failures(host);
+    }
+    count
+}
+
+/// Destroys an endpoint and forgets its pending requests. Messages that it has copied are still
+/// delivered. Its other operations are cancelled, which takes until the device has let go of the
+/// host's memory, since their completions cannot come later than this.
+pub fn destroy_endpoint<H: Host>(host: &H, id: EndpointId) {
+    host.core(|core| {
+        core.sender.give_up(&mut core.shared, id);
+        core.shared.ring();
+    });
+    let mut deadline = None;
+    while host.core(|core| core.sender.has_operations(id)) {
+        host.pause();
+        host.core(|core| {
+            core.step();
+            let now = core.shared.nic.now();
+            if now >= *deadline.get_or_insert(now + PATIENCE) {
+                core.sender.give_up_packets(&mut core.shared, id);
+            }
+        });
+    }
+    host.core(|core| core.sender.remove_endpoint(&mut core.shared, id)).for_each(|call| run(host, call));
 }
 
 /// Runs pending requests, which share doorbells. Returns how many turns got something done.

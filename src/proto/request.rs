@@ -10,6 +10,8 @@ pub(super) enum Claim {
     Awaited,
     /// Its endpoint, and the host then unpacks what it has read.
     Fetch,
+    /// Its endpoint, for several transfers whose completions are kept apart.
+    Span,
     /// Its endpoint has cancelled it or failed, and waits for the device to let go of it.
     Abandoned,
     /// Only a flush of the interface.
@@ -40,7 +42,7 @@ pub(super) struct Request {
     pub buffer: u32,
     pub track: Track,
     pub claim: Claim,
-    /// It is a packet that names the host's memory.
+    /// It names the host's memory.
     pub zero_copy: bool,
 }
 

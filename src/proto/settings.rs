@@ -36,6 +36,8 @@ pub struct Settings {
     pub receive_limit: Option<usize>,
     /// Whether the device gives a packet back when its receiver is not ready.
     pub finite_retry: bool,
+    /// Whether the operations of a burst may wait for company. It takes an alarm that works.
+    pub join: bool,
     /// How long RDMA waits for a live peer to answer the handshake.
     pub connect_timeout: Duration,
 }

@@ -14,6 +14,8 @@ pub(super) struct Shared<N: Nic> {
     pub slots: Slots<Entry<N>>,
     pub agenda: Agenda,
     pub counters: Counters,
+    /// The device has stopped the queue pair for good, so nothing may be posted.
+    pub is_stopped: bool,
 }
 
 /// When the device learns of an entry.

@@ -120,6 +120,12 @@ impl<E: Default> Slots<E> {
         Some(owner)
     }
 
+    pub fn in_use(&self) -> Vec<Slot> {
+        (0..self.depth() as Slot)
+            .filter(|&slot| !matches!(self.items[usize::from(slot)].usage, Use::Free))
+            .collect()
+    }
+
     #[inline(always)]
     pub fn entry(&self, slot: Slot) -> &E {
         &self.items[usize::from(slot)].entry

@@ -2,22 +2,41 @@
 
 use std::ffi::{c_uint, c_void};
 
+use arrayvec::ArrayVec;
 use efa_io::wqe::{Payload, Prefixed};
 use uct_abi::sys::*;
+use uct_abi::wireup;
 
 use super::callbacks::token;
 use super::endpoint::Target;
 use super::iface::Common;
-use super::rma::local_range;
+use super::md::Registration;
+use super::rma::{local_range, reject_count};
 use super::status::{Outcome, run};
 use super::{array, bytes};
 use crate::efa::DataPath;
 use crate::proto::wire::MESSAGE_IDS;
+use crate::proto::{Core, Framed};
+
+/// Most pieces in `am_zcopy`. UCP gives its active messages the short path only with three.
+pub const MAX_PIECES: usize = 3;
 
 /// Pieces of the caller's host memory.
 struct Gathered<'a> {
+    header: &'a [u8],
     pieces: &'a [uct_iov_t],
     length: usize,
+}
+
+impl<'a> Gathered<'a> {
+    #[inline(always)]
+    fn new(header: &'a [u8], pieces: &'a [uct_iov_t]) -> Self {
+        Self {
+            header,
+            pieces,
+            length: pieces.iter().map(piece_length).fold(header.len(), usize::saturating_add),
+        }
+    }
 }
 
 impl Payload for Gathered<'_> {
@@ -27,9 +46,11 @@ impl Payload for Gathered<'_> {
     }
 
     #[inline(always)]
-    fn copy_to(&self, mut target: &mut [u8]) {
+    fn copy_to(&self, target: &mut [u8]) {
+        self.header.copy_to(target);
+        let mut target = &mut target[self.header.len()..];
         for piece in self.pieces {
-            // SAFETY: `short_iov` was given this memory, and has not returned.
+            // SAFETY: this is host memory of a call that has not returned.
             let piece = unsafe { bytes(piece.buffer, piece_length(piece)) };
             piece.copy_to(target);
             target = &mut target[piece.len()..];
@@ -75,11 +96,29 @@ pub unsafe extern "C" fn short<Q: DataPath>(
         Target::<Q>::attempt(ep, |core, endpoint| {
             id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
         })
+        .unwrap_or_else(|| short_joined::<Q>(ep, id, header, payload, length))
+    }
+}
+
+/// Each path is a function of its own, so that none saves registers for the next.
+#[inline(never)]
+unsafe extern "C" fn short_joined<Q: DataPath>(
+    ep: uct_ep_h,
+    id: u8,
+    header: u64,
+    payload: *const c_void,
+    length: c_uint,
+) -> ucs_status_t {
+    // SAFETY: UCX passes our endpoint and the caller's bytes.
+    unsafe {
+        let message = Prefixed(header, bytes(payload, length as usize));
+        Target::<Q>::attempt(ep, |core, endpoint| {
+            id < MESSAGE_IDS && core.try_join_message(endpoint, id, &message)
+        })
         .unwrap_or_else(|| short_in_full::<Q>(ep, id, header, payload, length))
     }
 }
 
-/// Apart, so that the inline path above stays small.
 #[inline(never)]
 unsafe extern "C" fn short_in_full<Q: DataPath>(
     ep: uct_ep_h,
@@ -100,11 +139,11 @@ pub unsafe extern "C" fn short_iov<Q: DataPath>(
 ) -> ucs_status_t {
     // SAFETY: UCX passes our endpoint and the caller's pieces.
     unsafe {
-        let pieces = array(iov, count);
-        let message =
-            Gathered { pieces, length: pieces.iter().map(piece_length).fold(0, usize::saturating_add) };
+        let message = Gathered::new(&[], array(iov, count));
         Target::<Q>::attempt(ep, |core, endpoint| {
-            id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
+            id < MESSAGE_IDS
+                && (core.try_send_inline(endpoint, id, &message)
+                    || core.try_join_message(endpoint, id, &message))
         })
         .unwrap_or_else(|| run(|| send(&Target::<Q>::of(ep)?, id, &message)))
     }
@@ -128,7 +167,14 @@ pub unsafe extern "C" fn bcopy<Q: DataPath>(
         let buffer = target.iface.with_core(|core| core.reserved_bytes(reservation).as_mut_ptr());
         // SAFETY: the buffer is reserved, and holds the `max_bcopy` bytes that the callback may write.
         let length = unsafe { pack(buffer.cast(), argument) };
+        // SAFETY: the callback has written that much, and no more than this is read of it.
+        let starts_wireup = id == wireup::ID
+            && wireup::expects_peer_errors(unsafe { bytes(buffer.cast(), length.min(wireup::PREFIX_LEN)) });
         target.start(|core, _| core.commit_message(reservation, id, length))?;
+        // UCP starts its keepalive only once the peer has answered this.
+        if starts_wireup && target.common().caller.is_ucp {
+            target.defer(Core::guard);
+        }
         Ok(length as isize)
     })
 }
@@ -150,18 +196,81 @@ pub unsafe extern "C" fn zcopy<Q: DataPath>(
         let common = target.common();
         check_id(common, id)?;
         common.check_length("am_zcopy header", header.len(), common.limits.header)?;
-        // SAFETY: as above.
-        match unsafe { local_range(common, "am_zcopy", pieces, common.limits.message) }? {
-            Some(data) => target
-                .start(|core, endpoint| core.send_zero_copy(endpoint, id, header, data, token(comp)))
-                .map(|()| UCS_INPROGRESS),
-            None => send_header_alone(&target, id, header),
+        if pieces.len() > 1 {
+            // SAFETY: UCX passes pieces that are registered with our domain.
+            return unsafe { send_pieces(&target, id, header, pieces, comp) };
+        }
+        // SAFETY: likewise.
+        match unsafe { local_range(common, "am_zcopy", pieces, common.limits.zero_copy, false) }? {
+            Some(data) => send_framed(&target, id, Framed { header, data, footer: &[] }, comp),
+            None => send_copy(&target, id, &Gathered::new(header, &[])),
         }
     })
 }
 
-#[cold]
+#[inline(always)]
+fn send_framed<Q: DataPath>(
+    target: &Target<'_, Q>,
+    id: u8,
+    message: Framed<'_>,
+    comp: *mut uct_completion_t,
+) -> Outcome {
+    target
+        .start(|core, endpoint| core.send_zero_copy(endpoint, id, message, token(comp)))
+        .map(|()| UCS_INPROGRESS)
+}
+
+/// An entry has room for the header and one piece. A short second piece is copied, and so are all if
+/// there are more. What the CPU cannot read takes a second packet.
+///
+/// # Safety
+/// Each piece's handle is null or a live registration of ours.
 #[inline(never)]
-fn send_header_alone<Q: DataPath>(target: &Target<'_, Q>, id: u8, header: &[u8]) -> Outcome {
-    send(target, id, header)
+unsafe fn send_pieces<Q: DataPath>(
+    target: &Target<'_, Q>,
+    id: u8,
+    header: &[u8],
+    pieces: &[uct_iov_t],
+    comp: *mut uct_completion_t,
+) -> Outcome {
+    let (common, message) = (target.common(), Gathered::new(header, pieces));
+    if pieces.len() > MAX_PIECES {
+        return Err(reject_count(common, "am_zcopy", pieces.len(), MAX_PIECES));
+    }
+    common.check_length("am_zcopy", message.length, common.limits.zero_copy)?;
+    let mut ranges = ArrayVec::<_, MAX_PIECES>::new();
+    let mut is_host = ArrayVec::<_, MAX_PIECES>::new();
+    for piece in pieces {
+        // SAFETY: the caller's promise, and a piece with a range has a handle.
+        unsafe {
+            let Some(range) =
+                local_range(common, "am_zcopy", std::slice::from_ref(piece), usize::MAX, false)?
+            else {
+                continue;
+            };
+            ranges.push(range);
+            is_host.push((*piece.memh.cast::<Registration>()).region.is_host_memory());
+        }
+    }
+    match (&ranges[..], &is_host[..]) {
+        (&[data], _) => send_framed(target, id, Framed { header, data, footer: &[] }, comp),
+        (&[data, last], [_, true]) if last.length <= data.length => {
+            // SAFETY: it is the caller's host memory.
+            let footer = unsafe {
+                bytes(std::ptr::with_exposed_provenance(last.address as usize), last.length as usize)
+            };
+            send_framed(target, id, Framed { header, data, footer }, comp)
+        }
+        _ if is_host.iter().all(|&is_host| is_host) => send_copy(target, id, &message),
+        _ => {
+            target.start(|core, endpoint| core.send_split(endpoint, id, header, &ranges, token(comp)))?;
+            target.iface.wake_for_deferred_work();
+            Ok(UCS_INPROGRESS)
+        }
+    }
+}
+
+#[inline(never)]
+fn send_copy<Q: DataPath>(target: &Target<'_, Q>, id: u8, message: &Gathered<'_>) -> Outcome {
+    send(target, id, message)
 }

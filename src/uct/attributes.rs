@@ -8,8 +8,9 @@ use super::costs::Costs;
 use super::iface::Common;
 use super::md::Domain;
 use super::status::run;
-use crate::proto::address::{Capabilities, DEVICE_LEN, INTERFACE_LEN};
-use crate::proto::wire::max_message;
+use super::{am, atomic};
+use crate::proto::address::{Capabilities, DEVICE_LEN, Features, INTERFACE_LEN};
+use crate::proto::wire::{FOOTER_OVERHEAD, max_message};
 use crate::proto::{MAX_SCATTER, Settings};
 
 /// The longest `put_short`. Above this a copy costs more than UCP's request and completion do.
@@ -21,6 +22,8 @@ const MAX_HEADER: usize = 4096;
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub message: usize,
+    /// Most bytes in `am_zcopy`.
+    pub zero_copy: usize,
     pub header: usize,
     pub short_put: usize,
     pub segment: u16,
@@ -35,7 +38,8 @@ impl Limits {
         let message = max_message(settings.segment);
         Self {
             message,
-            header: message.min(MAX_HEADER),
+            zero_copy: message - FOOTER_OVERHEAD,
+            header: (message - FOOTER_OVERHEAD).min(MAX_HEADER),
             short_put: segment.min(MAX_SHORT_PUT),
             segment: settings.segment,
             rdma: info.max_rdma as usize,
@@ -74,8 +78,8 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         cap.event_flags =
             flags!(UCT_IFACE_FLAG_EVENT_SEND_COMP, UCT_IFACE_FLAG_EVENT_RECV, UCT_IFACE_FLAG_EVENT_FD);
         (cap.am.max_short, cap.am.max_bcopy, cap.am.max_zcopy) =
-            (limits.message, limits.message, limits.message);
-        (cap.am.max_hdr, cap.am.max_iov) = (limits.header, 1);
+            (limits.message, limits.message, limits.zero_copy);
+        (cap.am.max_hdr, cap.am.max_iov) = (limits.header, am::MAX_PIECES);
         (cap.am.opt_zcopy_align, cap.put.opt_zcopy_align, cap.get.opt_zcopy_align) = (1, 1, 1);
         (cap.am.align_mtu, cap.put.align_mtu, cap.get.align_mtu) = (1, 1, 1);
         if common.address.capabilities.contains(Capabilities::WRITE) {
@@ -89,6 +93,11 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         if common.address.capabilities.contains(Capabilities::READ) {
             cap.flags |= flags!(UCT_IFACE_FLAG_GET_BCOPY, UCT_IFACE_FLAG_GET_ZCOPY);
             (cap.get.max_bcopy, cap.get.max_zcopy, cap.get.max_iov) = (limits.segment.into(), limits.rdma, 1);
+        }
+        if common.address.features.contains(Features::ATOMICS) {
+            cap.flags |= flags!(UCT_IFACE_FLAG_ATOMIC_CPU);
+            (cap.atomic32.op_flags, cap.atomic32.fop_flags) = (atomic::POSTED, atomic::FETCHING);
+            (cap.atomic64.op_flags, cap.atomic64.fop_flags) = (atomic::POSTED, atomic::FETCHING);
         }
         (attr.device_addr_len, attr.iface_addr_len) = (DEVICE_LEN, INTERFACE_LEN);
         attr.dev_num_paths = limits.paths;

@@ -6,10 +6,12 @@ use std::ptr;
 use uct_abi::layout::BaseIface;
 use uct_abi::sys::*;
 
-use super::iface::Iface;
+use super::inside::Inside;
 use super::status;
 use crate::efa::{DataPath, Port};
-use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Status, Token};
+use crate::proto::atomic::Width;
+use crate::proto::wire;
+use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Prior, Status, Token};
 
 /// The function that unpacks a buffered read.
 pub type Unpack = unsafe extern "C" fn(*mut c_void, *const c_void, usize);
@@ -45,7 +47,7 @@ pub unsafe fn fire(completion: *mut uct_completion_t, status: ucs_status_t) {
     }
 }
 
-impl<Q: DataPath> proto::Host for Iface<Q> {
+impl<Q: DataPath> proto::Host for Inside<'_, Q> {
     type Nic = Port<Q>;
 
     #[inline(always)]
@@ -56,13 +58,13 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
     #[inline(always)]
     fn deliver(&self, message: Message) -> bool {
         let bytes: *mut [u8] = self.with_core(|core| ptr::from_mut(core.message_bytes(&message)));
-        let (data, length, loans) = (bytes.cast::<u8>(), bytes.len(), &self.common.loans);
+        let (data, length, loans) = (bytes.cast::<u8>(), bytes.len(), &self.common().loans);
         // SAFETY: the base is constructed and its handlers are never null. The bytes stay put during
         // the call, and a buffer has the layout's headroom before it.
         unsafe {
-            let base = self.common.base.get().cast::<BaseIface>();
+            let base = self.common().base.get().cast::<BaseIface>();
             super::observed::received(base, message.id, data, length);
-            let handler = (*base).am[usize::from(message.id % proto::wire::MESSAGE_IDS)];
+            let handler = (*base).am[usize::from(message.id % wire::MESSAGE_IDS)];
             match message.loan() {
                 Some(buffer) => loans.lend(handler, bytes, buffer, &mut None),
                 None => {
@@ -71,6 +73,35 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    fn deliver_bundle(&self, bundle: Message) -> bool {
+        let bytes: *mut [u8] = self.with_core(|core| ptr::from_mut(core.message_bytes(&bundle)));
+        let (base, loans) = (self.common().base.get().cast::<BaseIface>(), &self.common().loans);
+        // SAFETY: the bytes stay put during the call, and no reference to them spans a handler.
+        let part_at = |offset| wire::parse_part(unsafe { &*bytes }, offset);
+        // SAFETY: each part lies within those bytes, and the base is constructed.
+        wire::parts(bytes.len(), part_at, |id, place| unsafe {
+            let data = bytes.cast::<u8>().add(place.start);
+            super::observed::received(base, id, data, place.len());
+            loans.show((*base).am[usize::from(id)], ptr::slice_from_raw_parts_mut(data, place.len()));
+        })
+    }
+
+    #[inline(always)]
+    fn store(&self, Prior { place, width, value }: Prior) {
+        // SAFETY: the token is of the result of an operation of this width, which has not completed.
+        unsafe {
+            match width {
+                Width::Bits32 => pointer::<u32>(place).write_unaligned(value as u32),
+                Width::Bits64 => pointer::<u64>(place).write_unaligned(value),
+            }
+        }
+    }
+
+    fn pause(&self) {
+        std::thread::yield_now();
     }
 
     fn unpack(&self, fetched: Fetched) {
@@ -100,6 +131,6 @@ impl<Q: DataPath> proto::Host for Iface<Q> {
     fn fail(&self, failure: Failure) {
         let ep = ptr::with_exposed_provenance_mut(self.with_core(|core| core.context(failure.endpoint)));
         // SAFETY: the context of a live endpoint is its handle.
-        unsafe { super::failure::report(&self.common, ep, failure) };
+        unsafe { super::failure::report(self.common(), ep, failure) };
     }
 }

@@ -10,13 +10,14 @@ use std::sync::{Mutex, PoisonError};
 use uct_abi::layout::BaseEp;
 use uct_abi::sys::*;
 
-use super::callbacks::{fire, pointer, token};
+use super::callbacks::{pointer, token};
 use super::iface::{Common, Iface};
+use super::inside::Inside;
 use super::status::{self, Outcome, guard, run};
 use super::{log, reach};
 use crate::efa::{AddressHandle, DataPath, Port};
 use crate::proto::address::Address;
-use crate::proto::{Core, EndpointId, Flushed, Refusal};
+use crate::proto::{self, Core, EndpointId, Flushed, Refusal};
 use crate::rate_limit::Topic;
 
 /// What a `uct_ep_h` points to.
@@ -54,11 +55,11 @@ impl Common {
     }
 }
 
-impl<Q: DataPath> Iface<Q> {
+impl<Q: DataPath> Inside<'_, Q> {
     #[cold]
     #[inline(never)]
     pub fn empty_inbox(&self) {
-        let inbox = &self.common.inbox;
+        let inbox = &self.common().inbox;
         inbox.news.store(false, SeqCst);
         let endpoints = std::mem::take(&mut *inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner));
         for (ep, handle) in endpoints {
@@ -86,7 +87,7 @@ impl Ep {
 
 /// An endpoint that an entry point is working on.
 pub struct Target<'a, Q: DataPath> {
-    pub iface: &'a Iface<Q>,
+    pub iface: Inside<'a, Q>,
     pub id: EndpointId,
 }
 
@@ -102,20 +103,18 @@ impl<'a, Q: DataPath> Target<'a, Q> {
         operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> bool,
     ) -> Option<ucs_status_t> {
         // SAFETY: the caller's promise.
-        let Self { iface, id } = unsafe { Self::peek(ep) };
-        let done = || iface.common.origin.is_here() && iface.with_core(|core| operation(core, id));
+        let (ep, iface) = unsafe { Self::parts(ep) };
+        let done =
+            || iface.try_enter().is_some_and(|inside| inside.with_core(|core| operation(core, ep.id.get())));
         guard(Some(UCS_ERR_IO_ERROR), || done().then_some(UCS_OK))
     }
 
     /// # Safety
     /// As for [`Self::of`].
     #[inline(always)]
-    unsafe fn peek(ep: uct_ep_h) -> Self {
+    unsafe fn parts(ep: uct_ep_h) -> (&'a Ep, &'a Iface<Q>) {
         // SAFETY: the caller's promise.
-        unsafe {
-            let (ep, iface) = Ep::of(ep);
-            Self { iface: Iface::of(iface), id: ep.id.get() }
-        }
+        unsafe { (Ep::of(ep).0, Iface::of(Ep::of(ep).1)) }
     }
 
     /// The endpoint, known to the core. A forked child gets a refusal.
@@ -125,21 +124,17 @@ impl<'a, Q: DataPath> Target<'a, Q> {
     #[inline(always)]
     pub unsafe fn of(ep: uct_ep_h) -> Outcome<Self> {
         // SAFETY: the caller's promise.
-        let target = unsafe { Self::peek(ep) };
-        if !target.iface.common.origin.is_here() {
-            return Err(UCS_ERR_REJECTED);
+        let (ep, iface) = unsafe { Self::parts(ep) };
+        let iface = iface.enter().ok_or(UCS_ERR_REJECTED)?;
+        if ep.id.get() == EndpointId::NONE {
+            iface.empty_inbox();
         }
-        if target.id != EndpointId::NONE {
-            return Ok(target);
-        }
-        target.iface.empty_inbox();
-        // SAFETY: as above.
-        Ok(unsafe { Self::peek(ep) })
+        Ok(Self { iface, id: ep.id.get() })
     }
 
     #[inline(always)]
     pub fn common(&self) -> &'a Common {
-        &self.iface.common
+        self.iface.common()
     }
 
     /// Starts an operation, and turns a refusal into its status.
@@ -148,11 +143,11 @@ impl<'a, Q: DataPath> Target<'a, Q> {
         &self,
         operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> Result<T, Refusal>,
     ) -> Outcome<T> {
-        self.iface.with_core(|core| operation(core, self.id)).map_err(|refusal| refused(self.iface, refusal))
+        self.iface.with_core(|core| operation(core, self.id)).map_err(|refusal| refused(&self.iface, refusal))
     }
 
     /// Runs something that may leave work for the next progress call.
-    fn defer<T>(&self, action: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> T) -> T {
+    pub fn defer<T>(&self, action: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> T) -> T {
         let result = self.iface.with_core(|core| action(core, self.id));
         self.iface.wake_for_deferred_work();
         result
@@ -161,23 +156,23 @@ impl<'a, Q: DataPath> Target<'a, Q> {
 
 #[cold]
 #[inline(never)]
-fn refused<Q: DataPath>(iface: &Iface<Q>, refusal: Refusal) -> ucs_status_t {
+fn refused<Q: DataPath>(iface: &Inside<'_, Q>, refusal: Refusal) -> ucs_status_t {
     match refusal {
         Refusal::NoResource => {
             iface.wake_for_deferred_work();
             UCS_ERR_NO_RESOURCE
         }
         Refusal::Failed(error) => status::of_error(error),
-        Refusal::TooLong(limit) => iface.common.reject(
+        Refusal::TooLong(limit) => iface.common().reject(
             UCS_ERR_INVALID_PARAM,
             format_args!(
                 "the message length is above the {limit} bytes that both sides take; split it, or check \
                  UCX_SRD_SEG_SIZE"
             ),
         ),
-        Refusal::Unsupported => iface.common.reject(
+        Refusal::Unsupported => iface.common().reject(
             UCS_ERR_UNSUPPORTED,
-            "the two devices do not share this kind of RDMA; set UCX_SRD_RDMA_READ=n or UCX_SRD_RDMA_WRITE=n on both sides",
+            "the peer lacks this kind of RDMA, or atomics; give both sides the same UCX_SRD_RDMA_READ, UCX_SRD_RDMA_WRITE and UCX_SRD_BACKGROUND",
         ),
     }
 }
@@ -222,13 +217,12 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
 }
 
 pub unsafe extern "C" fn destroy<Q: DataPath>(ep: uct_ep_h) {
-    // SAFETY: `create` boxed it, and UCX is done with it. The completions are of its operations.
+    // SAFETY: `create` boxed it, and UCX is done with it.
     guard((), || unsafe {
         let Ok(target) = Target::<Q>::of(ep) else { return };
         let host = target.common().host;
-        for (completion, status) in target.defer(Core::destroy_endpoint) {
-            fire(pointer(completion), status::of_status(status));
-        }
+        proto::destroy_endpoint(&target.iface, target.id);
+        target.iface.wake_for_deferred_work();
         (host.functions.ucs_class_call_cleanup_chain)(host.variables.uct_base_ep_t_class, ep.cast(), -1);
         drop(Box::from_raw(ep.cast::<Ep>()));
     });
@@ -310,7 +304,7 @@ pub unsafe extern "C" fn check<Q: DataPath>(
         target
             .defer(|core, id| core.check(id, token(comp)))
             .map(of_flushed)
-            .map_err(|it| refused(target.iface, it))
+            .map_err(|it| refused(&target.iface, it))
     })
 }
 

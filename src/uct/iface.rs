@@ -15,13 +15,14 @@ use uct_abi::{Host, Table};
 use super::attributes::Limits;
 use super::caller::Caller;
 use super::endpoint::Inbox;
+use super::inside::{Access, Inside};
 use super::loans::Loans;
 use super::published::Published;
 use super::status::{Outcome, guard, run};
 use super::{log, vfs};
-use crate::efa::{DataPath, Device, Origin, Plan, Port, Wakeup};
+use crate::efa::{DataPath, Device, Plan, Port, Wakeup};
 use crate::proto::address::Address;
-use crate::proto::{self, Core};
+use crate::proto::{self, Core, Flushed};
 use crate::rate_limit::{RateLimit, Topic};
 
 /// How long closing waits for the last packets, which tell peers that their connections have ended.
@@ -33,7 +34,7 @@ pub struct Common {
     /// libuct reads and writes this.
     pub base: UnsafeCell<MaybeUninit<BaseIface>>,
     pub inbox: Inbox,
-    pub origin: Origin,
+    pub access: Access,
     pub progressing: Cell<bool>,
     pub limits: Limits,
     pub caller: Caller,
@@ -103,7 +104,8 @@ impl<Q: DataPath> Iface<Q> {
     pub fn new(common: Common, core: Core<Port<Q>>) -> Box<Self> {
         let iface = Box::new(Self { common, core: UnsafeCell::new(core) });
         let common = &iface.common;
-        common.counters.get_or_init(|| iface.with_core(|core| Published::new(common, core.counters())));
+        // SAFETY: nobody else knows of the core yet.
+        common.counters.get_or_init(|| Published::new(common, unsafe { &*iface.core() }.counters()));
         iface
     }
 
@@ -115,19 +117,10 @@ impl<Q: DataPath> Iface<Q> {
         unsafe { &*iface.cast() }
     }
 
-    /// Lends the core to `action`, which calls neither UCX's users nor this again.
+    /// For whoever holds the lock.
     #[inline(always)]
-    pub fn with_core<T>(&self, action: impl FnOnce(&mut Core<Port<Q>>) -> T) -> T {
-        // SAFETY: one thread at a time uses an interface, and no other borrow is live, as said above.
-        action(unsafe { &mut *self.core.get() })
-    }
-
-    /// Wakes a sleeping worker if a call outside progress has left work for it.
-    #[inline(always)]
-    pub fn wake_for_deferred_work(&self) {
-        if self.with_core(|core| core.has_deferred_work()) {
-            self.common.wakeup.poke();
-        }
+    pub fn core(&self) -> *mut Core<Port<Q>> {
+        self.core.get()
     }
 }
 
@@ -142,13 +135,14 @@ pub unsafe extern "C" fn close<Q: DataPath>(handle: uct_iface_h) {
             handle.cast(),
             -1,
         );
-        if !iface.common.origin.is_here() {
-            return;
-        }
+        // A forked child leaves all to its parent.
+        let Some(inside) = iface.enter() else { return };
         let start = Instant::now();
-        while iface.with_core(Core::wind_down) && start.elapsed() < LINGER {
+        while inside.with_core(|core| (core.step(), core.is_sending()).1) && start.elapsed() < LINGER {
             std::thread::yield_now();
         }
+        drop(inside);
+        iface.common.access.withdraw();
         tracing::debug!("{}: closing {}", iface.common.device.info.name, vfs::describe(&iface.common));
         drop(Box::from_raw(handle.cast::<Iface<Q>>()));
     });
@@ -157,26 +151,32 @@ pub unsafe extern "C" fn close<Q: DataPath>(handle: uct_iface_h) {
 pub unsafe extern "C" fn progress<Q: DataPath>(handle: uct_iface_h) -> c_uint {
     // SAFETY: UCX passes our interface.
     let iface = unsafe { Iface::<Q>::of(handle) };
-    // The verbs path takes completions just to look at them, which a forked child must not do.
-    let may_look = Q::LOOKS_WITHOUT_TAKING || iface.common.origin.is_here();
-    let busy =
-        may_look && (guard(false, || iface.with_core(Core::wants_progress)) || iface.common.inbox.has_news());
-    if busy { progress_busy(iface) } else { 0 }
+    iface.common.access.note_progress();
+    let Some(inside) = iface.try_enter() else { return progress_after_visit(iface) };
+    let busy = guard(false, || inside.with_core(Core::wants_progress)) || iface.common.inbox.has_news();
+    if busy { progress_busy(inside) } else { 0 }
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn progress_after_visit<Q: DataPath>(iface: &Iface<Q>) -> c_uint {
+    guard(None, || iface.enter()).map_or(0, |inside| progress_busy(inside))
 }
 
 /// Apart, so that an idle call saves no registers.
 #[inline(never)]
-extern "C" fn progress_busy<Q: DataPath>(iface: &Iface<Q>) -> c_uint {
-    if !iface.common.origin.is_here() || iface.common.progressing.replace(true) {
+extern "C" fn progress_busy<Q: DataPath>(inside: Inside<'_, Q>) -> c_uint {
+    let common = inside.common();
+    if common.progressing.replace(true) {
         return 0;
     }
     let count = guard(0, || {
-        if iface.common.inbox.has_news() {
-            iface.empty_inbox();
+        if common.inbox.has_news() {
+            inside.empty_inbox();
         }
-        proto::progress(iface)
+        proto::progress(&inside)
     });
-    iface.common.progressing.set(false);
+    common.progressing.set(false);
     count
 }
 
@@ -191,7 +191,7 @@ pub unsafe extern "C" fn flush<Q: DataPath>(
         if !comp.is_null() {
             return Err(UCS_ERR_UNSUPPORTED);
         }
-        let flushed = iface.with_core(|core| core.is_flushed()) || !iface.common.origin.is_here();
+        let flushed = iface.enter().is_none_or(|inside| inside.with_core(Core::flush_all) == Flushed::Done);
         Ok(if flushed { UCS_OK } else { UCS_INPROGRESS })
     })
 }
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn flush<Q: DataPath>(
 pub unsafe extern "C" fn fence<Q: DataPath>(handle: uct_iface_h, _flags: c_uint) -> ucs_status_t {
     run(|| {
         // SAFETY: UCX passes our interface.
-        unsafe { Iface::<Q>::of(handle) }.with_core(Core::fence_all);
+        unsafe { Iface::<Q>::of(handle) }.enter().inspect(|inside| inside.with_core(Core::fence_all));
         Ok(UCS_OK)
     })
 }
@@ -217,10 +217,8 @@ pub unsafe extern "C" fn event_arm<Q: DataPath>(handle: uct_iface_h, _events: c_
     run(|| {
         // SAFETY: UCX passes our interface.
         let iface = unsafe { Iface::<Q>::of(handle) };
-        if !iface.common.origin.is_here() {
-            return Ok(UCS_OK);
-        }
-        let armed = iface.with_core(|core| {
+        let Some(inside) = iface.enter() else { return Ok(UCS_OK) };
+        let armed = inside.with_core(|core| {
             if core.is_ready() {
                 return false;
             }

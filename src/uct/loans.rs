@@ -163,8 +163,10 @@ unsafe extern "C" fn release<Q: DataPath>(hook: *mut uct_recv_desc_t, descriptor
         let iface =
             Iface::<Q>::of(hook.byte_sub(offset_of!(Common, loans) + offset_of!(Loans, release)).cast());
         let Receipt { copy, buffer, .. } = descriptor.cast::<Receipt>().sub(1).read();
-        if copy.is_none() && iface.common.origin.is_here() {
-            iface.with_core(|core| core.release(buffer));
+        if copy.is_none()
+            && let Some(inside) = iface.enter()
+        {
+            inside.with_core(|core| core.release(buffer));
         }
     });
 }

@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::fmt::{self, Display, Write};
 use std::panic::Location;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use tracing::field::Field;
 use tracing::subscriber::Interest;
@@ -14,6 +14,9 @@ use uct_abi::sys::*;
 use crate::rate_limit::{RateLimit, Topic};
 
 static HOST: OnceLock<&'static Host> = OnceLock::new();
+/// Lines of the background thread, with their level, file and line, until an owner calls.
+static HELD: Mutex<Vec<(ucs_log_level_t, String, u32, String)>> = Mutex::new(Vec::new());
+const MOST_HELD: usize = 64;
 
 /// Starts logging through `host`, unless another copy of UCX has the job.
 pub fn start(host: &'static Host) {
@@ -60,7 +63,23 @@ fn host_if_enabled(level: ucs_log_level_t) -> Option<&'static Host> {
         .filter(|host| level <= unsafe { (*host.variables.ucs_global_opts).log_component.log_level })
 }
 
+/// Logs what the background thread has had to say.
+pub fn release_held() {
+    let held = std::mem::take(&mut *HELD.lock().unwrap_or_else(PoisonError::into_inner));
+    for (level, file, line, text) in held {
+        HOST.get().inspect(|host| dispatch(host, level, &file, line, &text));
+    }
+}
+
 fn dispatch(host: &Host, level: ucs_log_level_t, file: &str, line: u32, text: &str) {
+    // A log handler is the application's code, none of which runs on that thread.
+    if crate::background::is_this_thread() {
+        let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
+        if held.len() < MOST_HELD {
+            held.push((level, file.into(), line, text.into()));
+        }
+        return;
+    }
     let c_string = |text: &str| CString::new(text.replace('\0', " ")).unwrap_or_default();
     let (file, text) = (c_string(file), c_string(text));
     // SAFETY: the strings outlive the call, and the format takes exactly one.

@@ -5,6 +5,7 @@
 //! may run on its async thread, and which therefore keep off the protocol's core.
 
 mod am;
+mod atomic;
 mod attributes;
 mod built_in;
 mod callbacks;
@@ -17,6 +18,7 @@ mod entry;
 mod environment;
 mod failure;
 mod iface;
+mod inside;
 mod loans;
 mod log;
 mod md;

@@ -10,6 +10,7 @@ use uct_abi::layout::{BaseEp, BaseIface};
 use uct_abi::stats::*;
 use uct_abi::sys::*;
 
+use super::atomic::{self, Word};
 use super::{am, array, bytes, endpoint, iface, log, rma};
 use crate::efa::DataPath;
 
@@ -31,6 +32,12 @@ pub fn where_wanted<Q: DataPath>(host: &Host, ops: uct_iface_ops_t) -> uct_iface
         ep_put_zcopy: Some(zcopy::<Q, true>),
         ep_get_bcopy: Some(get_bcopy::<Q>),
         ep_get_zcopy: Some(zcopy::<Q, false>),
+        ep_atomic32_post: Some(atomic_post::<Q, u32>),
+        ep_atomic64_post: Some(atomic_post::<Q, u64>),
+        ep_atomic32_fetch: Some(atomic_fetch::<Q, u32>),
+        ep_atomic64_fetch: Some(atomic_fetch::<Q, u64>),
+        ep_atomic_cswap32: Some(compare_swap::<Q, u32>),
+        ep_atomic_cswap64: Some(compare_swap::<Q, u64>),
         ep_pending_add: Some(pending_add::<Q>),
         ep_flush: Some(ep_flush::<Q>),
         ep_fence: Some(ep_fence::<Q>),
@@ -115,7 +122,8 @@ impl Attempt {
             add(node, total_bytes, length);
         }
         if log::traces_data() {
-            log::data(&format!("ep {ep:p} {name} of {length} bytes, {}", detail()));
+            let size = if length == 0 { String::new() } else { format!(" of {length} bytes") };
+            log::data(&format!("ep {ep:p} {name}{size}, {}", detail()));
         }
     }
 
@@ -124,6 +132,18 @@ impl Attempt {
         let ep = self.ep;
         // SAFETY: the endpoint is live, and so is its interface.
         unsafe { self.note(|| describe((*ep).iface.cast(), UCT_AM_TRACE_TYPE_SEND, id, &start())) }
+    }
+
+    /// UCX counts no bytes for these.
+    unsafe fn note_atomic(
+        ep: uct_ep_h,
+        status: ucs_status_t,
+        name: &'static str,
+        address: u64,
+        key: uct_rkey_t,
+    ) {
+        // SAFETY: the endpoint is live.
+        unsafe { Self::new(ep, status, name, (ATOMIC, BYTES_SHORT), 0).note_rma(address, key) }
     }
 
     unsafe fn note_rma(self, address: u64, key: uct_rkey_t) {
@@ -160,8 +180,8 @@ unsafe extern "C" fn record(buffer: *mut c_void, recorder: *mut c_void) -> usize
 
 /// Makes each function an entry point, with its body as its one unsafe block.
 macro_rules! entry_points {
-    ($(fn $name:ident$(<const $flag:ident>)?($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
-        unsafe extern "C" fn $name<Q: DataPath $(, const $flag: bool)?>($($argument: $type),*) -> $output {
+    ($(fn $name:ident$(<const $flag:ident>)?$([$word:ident])?($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        unsafe extern "C" fn $name<Q: DataPath $(, const $flag: bool)? $(, $word: Word)?>($($argument: $type),*) -> $output {
             // SAFETY: the arguments are those of the wrapped entry point, which leaves them valid.
             unsafe { $body }
         }
@@ -236,6 +256,29 @@ entry_points! {
         let status = rma::zcopy::<Q, WRITE>(ep, iov, count, address, key, comp);
         let (name, counter) = if WRITE { ("put_zcopy", PUT) } else { ("get_zcopy", GET) };
         Attempt::new(ep, status, name, (counter, BYTES_ZCOPY), total(array(iov, count))).note_rma(address, key);
+        status
+    }
+
+    fn atomic_post[W](ep: uct_ep_h, code: uct_atomic_op_t, value: W, address: u64, key: uct_rkey_t) -> ucs_status_t {
+        let status = atomic::post::<Q, W>(ep, code, value, address, key);
+        Attempt::note_atomic(ep, status, "atomic_post", address, key);
+        status
+    }
+
+    fn atomic_fetch[W](
+        ep: uct_ep_h, code: uct_atomic_op_t, value: W, result: *mut W, address: u64, key: uct_rkey_t,
+        comp: *mut uct_completion_t
+    ) -> ucs_status_t {
+        let status = atomic::fetch::<Q, W>(ep, code, value, result, address, key, comp);
+        Attempt::note_atomic(ep, status, "atomic_fetch", address, key);
+        status
+    }
+
+    fn compare_swap[W](
+        ep: uct_ep_h, compare: W, swap: W, address: u64, key: uct_rkey_t, result: *mut W, comp: *mut uct_completion_t
+    ) -> ucs_status_t {
+        let status = atomic::compare_swap::<Q, W>(ep, compare, swap, address, key, result, comp);
+        Attempt::note_atomic(ep, status, "atomic_cswap", address, key);
         status
     }
 

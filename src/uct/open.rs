@@ -16,13 +16,15 @@ use super::caller::Caller;
 use super::config::Config;
 use super::endpoint::Inbox;
 use super::iface::{Common, Iface};
+use super::inside::Access;
 use super::loans::Loans;
 use super::md::Domain;
 use super::settings::Options;
 use super::status::{self, Outcome, run};
 use super::{log, ops, vfs};
+use crate::background;
 use crate::efa::{DataPath, Direct, Fallback, Plan, Port, Problem, QueuePair, Verbs};
-use crate::proto::address::Address;
+use crate::proto::address::{Address, Features};
 use crate::proto::{Core, Settings};
 use crate::rate_limit::{RateLimit, Topic};
 
@@ -47,10 +49,20 @@ pub unsafe extern "C" fn open(
     run(|| {
         // SAFETY: UCX passes our domain, and a configuration that it filled from our table.
         let (domain, config) = unsafe { (Domain::of(md), &*config.cast::<Config>()) };
-        let options = Options::parse(|key| config.text(key)).map_err(|invalid| {
+        let mut options = Options::parse(|key| config.text(key)).map_err(|invalid| {
             tracing::error!("{}: {invalid}", domain.device.info.name);
             UCS_ERR_INVALID_PARAM
         })?;
+        if options.background && !background::is_available() {
+            static LIMIT: LazyLock<RateLimit> = LazyLock::new(RateLimit::default);
+            let message = format_args!(
+                "{}: the kernel refuses membarrier, so there is no background thread; allow that system call, or set \
+                 UCX_SRD_BACKGROUND=n",
+                domain.device.info.name
+            );
+            log::limited(&LIMIT, Topic::Setting, UCS_LOG_LEVEL_WARN, message);
+            options.background = false;
+        }
         let pair = QueuePair::new(&domain.device, &options.queue()).map_err(status::logged)?;
         pair.fallbacks().iter().for_each(|fallback| report(&domain.device.info.name, fallback));
         let plan = pair.plan();
@@ -85,13 +97,17 @@ impl Opening<'_> {
         pair: Box<QueuePair>,
     ) -> Outcome<uct_iface_h> {
         let (device, identity) = (&self.domain.device, pair.identity());
+        let capabilities = self.options.capabilities() & device.info.capabilities;
+        let mut features = self.domain.environment.features();
+        // Where UCP emulates puts or gets, an atomic operation could pass one that waits for progress.
+        features.set(Features::ATOMICS, self.options.background && capabilities.is_all());
         let address = Address {
             identity,
             segment: device.info.max_segment,
-            capabilities: self.options.capabilities() & device.info.capabilities,
+            capabilities,
             served: self.options.capabilities() & device.info.served,
             series: device.info.series(),
-            features: self.domain.environment.features(),
+            features,
         };
         // SAFETY: the parameters are UCX's. Only the core drives the port, with settings from the pair's plan,
         // and UCT binds its users to leave an operation's memory alone until the operation completes.
@@ -113,7 +129,7 @@ impl Opening<'_> {
     /// The fields are the arguments of `iface_open`.
     unsafe fn finish<Q: DataPath>(
         &self,
-        port: Port<Q>,
+        mut port: Port<Q>,
         address: Address,
         loans: Loans,
     ) -> Outcome<uct_iface_h> {
@@ -129,16 +145,21 @@ impl Opening<'_> {
             receive_poll: options.receive_poll,
             send_buffers: options.send_buffers(),
             receive_limit: options.receive_limit,
-            finite_retry: domain.device.info.finite_retry,
+            finite_retry: plan.finite_retry,
+            join: options.join && options.background,
             connect_timeout: options.connect_timeout,
         };
         let limits = Limits::new(domain, &settings, options.paths);
         let wakeup = port.wakeup().map_err(status::logged)?;
+        if options.background {
+            port.add_alarm().map_err(status::logged)?;
+        }
+        let access = Access::new(&port);
         let core = Core::new(port, settings).map_err(status::logged)?;
         let common = Common {
             base: UnsafeCell::new(MaybeUninit::zeroed()),
             inbox: Inbox::default(),
-            origin: domain.device.origin(),
+            access,
             progressing: Cell::new(false),
             limits,
             // SAFETY: the caller's promise.
@@ -158,12 +179,19 @@ impl Opening<'_> {
         let iface = Box::into_raw(Iface::new(common, core));
         // SAFETY: the box starts with room for the base, holds the table, and is freed only on failure or by `close`.
         unsafe {
+            if let Err(error) = (*iface).enrol() {
+                drop(Box::from_raw(iface));
+                return Err(status::logged(
+                    domain.device.error(Problem::Call("starting the background thread", error)),
+                ));
+            }
             let status = self.construct_base(
                 iface.cast(),
                 &ops::public::<Q>(host),
                 &raw const (*iface).common.internal_ops,
             );
             if status != UCS_OK {
+                (*iface).common.access.withdraw();
                 drop(Box::from_raw(iface));
                 return Err(status);
             }

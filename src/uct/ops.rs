@@ -3,7 +3,7 @@
 use uct_abi::sys::*;
 use uct_abi::{Host, InternalOps};
 
-use super::{am, attributes, endpoint, iface, observed, reach, rma, vfs};
+use super::{am, atomic, attributes, endpoint, iface, observed, reach, rma, vfs};
 use crate::efa::DataPath;
 
 /// A function with as many arguments as its slot has, which says that the operation is unsupported.
@@ -45,6 +45,12 @@ pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
         ep_put_zcopy: Some(rma::zcopy::<Q, true>),
         ep_get_bcopy: Some(rma::get_bcopy::<Q>),
         ep_get_zcopy: Some(rma::zcopy::<Q, false>),
+        ep_atomic32_post: Some(atomic::post::<Q, u32>),
+        ep_atomic64_post: Some(atomic::post::<Q, u64>),
+        ep_atomic32_fetch: Some(atomic::fetch::<Q, u32>),
+        ep_atomic64_fetch: Some(atomic::fetch::<Q, u64>),
+        ep_atomic_cswap32: Some(atomic::compare_swap::<Q, u32>),
+        ep_atomic_cswap64: Some(atomic::compare_swap::<Q, u64>),
         ep_pending_add: Some(endpoint::pending_add::<Q>),
         ep_pending_purge: Some(endpoint::pending_purge::<Q>),
         ep_flush: Some(endpoint::flush::<Q>),
@@ -66,12 +72,6 @@ pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
         iface_is_reachable: Some(host.functions.uct_base_iface_is_reachable),
 
         ep_get_short: unsupported!(A B C D E),
-        ep_atomic_cswap64: unsupported!(A B C D E F G),
-        ep_atomic_cswap32: unsupported!(A B C D E F G),
-        ep_atomic32_post: unsupported!(A B C D E),
-        ep_atomic64_post: unsupported!(A B C D E),
-        ep_atomic32_fetch: unsupported!(A B C D E F G),
-        ep_atomic64_fetch: unsupported!(A B C D E F G),
         ep_tag_eager_short: unsupported!(A B C D),
         ep_tag_eager_bcopy: unsupported!(A B C D E F),
         ep_tag_eager_zcopy: unsupported!(A B C D E F G),

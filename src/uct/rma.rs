@@ -32,11 +32,12 @@ pub unsafe fn local_range(
     operation: &'static str,
     pieces: &[uct_iov_t],
     limit: usize,
+    is_written: bool,
 ) -> Outcome<Option<Buffer>> {
     match pieces {
         // SAFETY: the caller's promise.
         [piece] => unsafe {
-            registered(common, operation, piece.buffer, piece_length(piece), piece.memh, limit)
+            registered(common, operation, piece.buffer, piece_length(piece), piece.memh, limit, is_written)
         },
         [] => Ok(None),
         _ => Err(reject_count(common, operation, pieces.len(), 1)),
@@ -55,6 +56,7 @@ unsafe fn registered(
     length: usize,
     memh: uct_mem_h,
     limit: usize,
+    is_written: bool,
 ) -> Outcome<Option<Buffer>> {
     if length == 0 {
         return Ok(None);
@@ -62,7 +64,8 @@ unsafe fn registered(
     common.check_length(operation, length, limit)?;
     // SAFETY: the caller's promise.
     let registration = unsafe { memh.cast::<Registration>().as_ref() };
-    let range = registration.and_then(|registration| registration.region.range(start as u64, length as u32));
+    let region = registration.map(|it| &it.region).filter(|region| !is_written || region.is_writable());
+    let range = region.and_then(|region| region.range(start as u64, length as u32));
     range.map(Some).ok_or_else(|| reject_range(common, operation, start, length, registration))
 }
 
@@ -76,6 +79,12 @@ fn reject_range(
     registration: Option<&Registration>,
 ) -> ucs_status_t {
     let problem = match registration {
+        Some(registration) if registration.region.range(start as u64, length as u32).is_some() => {
+            let message = format_args!(
+                "the {length} bytes at {start:p} of {operation} are registered read-only; read into writable memory"
+            );
+            return common.reject(UCS_ERR_INVALID_PARAM, message);
+        }
         Some(registration) => {
             let bounds = registration.region.bounds();
             format!("are outside their registered region, {:#x} to {:#x}", bounds.start, bounds.end)
@@ -89,7 +98,7 @@ fn reject_range(
 
 #[cold]
 #[inline(never)]
-fn reject_count(common: &Common, operation: &str, count: usize, limit: usize) -> ucs_status_t {
+pub fn reject_count(common: &Common, operation: &str, count: usize, limit: usize) -> ucs_status_t {
     common.reject(
         UCS_ERR_INVALID_PARAM,
         format_args!("{operation} has {count} elements, and the limit is {limit}; split the list"),
@@ -108,11 +117,29 @@ pub unsafe extern "C" fn put_short<Q: DataPath>(
         Target::<Q>::attempt(ep, |core, id| {
             core.try_put_inline(id, remote(address, key), bytes(data, length as usize))
         })
+        .unwrap_or_else(|| put_short_joined::<Q>(ep, data, length, address, key))
+    }
+}
+
+/// Each path is a function of its own, so that none saves registers for the next.
+#[inline(never)]
+unsafe extern "C" fn put_short_joined<Q: DataPath>(
+    ep: uct_ep_h,
+    data: *const c_void,
+    length: c_uint,
+    address: u64,
+    key: uct_rkey_t,
+) -> ucs_status_t {
+    // SAFETY: UCX passes our endpoint and the caller's bytes.
+    unsafe {
+        let is_short = length as usize <= Common::of((*ep).iface).limits.short_put;
+        Target::<Q>::attempt(ep, |core, id| {
+            is_short && core.try_join_put(id, remote(address, key), bytes(data, length as usize))
+        })
         .unwrap_or_else(|| put_short_in_full::<Q>(ep, data, length, address, key))
     }
 }
 
-/// Apart, so that the inline path above stays small.
 #[inline(never)]
 unsafe extern "C" fn put_short_in_full<Q: DataPath>(
     ep: uct_ep_h,
@@ -200,8 +227,9 @@ pub unsafe extern "C" fn zcopy<Q: DataPath, const WRITE: bool>(
         // SAFETY: UCX passes our endpoint.
         let target = unsafe { Target::<Q>::of(ep) }?;
         // SAFETY: UCX passes the caller's pieces, registered with our domain.
-        let local =
-            unsafe { local_range(target.common(), name, array(iov, count), target.common().limits.rdma) }?;
+        let local = unsafe {
+            local_range(target.common(), name, array(iov, count), target.common().limits.rdma, !WRITE)
+        }?;
         let Some(local) = local else { return empty(&target, direction) };
         let transfer = Transfer { local, remote: remote(address, key) };
         target.start(|core, id| core.transfer(id, direction, transfer, token(comp))).map(|()| UCS_INPROGRESS)
@@ -243,6 +271,7 @@ pub unsafe extern "C" fn scatter<Q: DataPath, const WRITE: bool>(
                 *lengths.add(index),
                 *handles.add(index),
                 common.limits.rdma,
+                !WRITE,
             )?;
             transfers.extend(
                 local

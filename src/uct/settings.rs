@@ -54,7 +54,6 @@ macro_rules! settings {
 
         /// The parsed settings.
         #[derive(Debug)]
-        #[allow(dead_code)]
         pub struct Options { $($(#[doc = $doc])+ pub $field: <$syntax as Syntax>::Value,)* }
 
         impl Options {
@@ -71,8 +70,8 @@ settings! {
     SrdOrIb INLINE_SIZE => inline_size: InlineSize = "auto",
     /// Most bytes in a packet sent, up to the device's limit.
     SrdOrIb SEG_SIZE => segment: Number<{ MIN_SEGMENT as u32 }> = "inf",
-    /// Most requests in the send queue, up to the device's limit.
-    SrdOrIb TX_QUEUE_LEN => send_depth: Number<1> = "256",
+    /// Most requests in the send queue, up to the device's limit. One peer gets at most a quarter.
+    SrdOrIb TX_QUEUE_LEN => send_depth: Number<1> = "2048",
     /// Most buffers in the receive queue, up to the device's limit.
     SrdOrIb RX_QUEUE_LEN => receive_depth: Number<1> = "1024",
     /// Most send completions to take in one progress call.
@@ -99,7 +98,7 @@ settings! {
     Srd PACKET_RATE_HINT => hint_writes: Switch = "n",
     /// Ask the device for a completion channel, which wakes a sleeping worker. Without one, a timer does.
     Srd COMPLETION_CHANNEL => channel: Switch = "y",
-    /// How long RDMA waits for a peer whose device answers, but whose process has not called progress yet.
+    /// How long RDMA waits for a peer whose device answers, but whose process does not.
     Srd CONNECT_TIMEOUT => connect_timeout: Duration = "inf",
     /// Keep retries, handshakes and atomics moving from a background thread while the application makes no calls.
     Srd BACKGROUND => background: Switch = "y",
@@ -121,6 +120,8 @@ impl Options {
             service_level,
             hint_writes,
             keep_handles: false,
+            // Without the thread, a packet that came back would wait for the next call.
+            finite_retry: self.background,
         }
     }
 

@@ -12,6 +12,7 @@ pub mod loader;
 mod release;
 pub mod stats;
 mod tables;
+pub mod wireup;
 
 pub use host::{Functions, Host, HostError};
 pub use release::{Doubt, Release};

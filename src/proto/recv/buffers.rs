@@ -32,13 +32,13 @@ impl<B: Registered> RxPool<B> {
         let lending_limit = if cap.is_some() { usize::MAX } else { depth / 2 };
         let mut pool =
             Self { store, depth, vacant: depth, lending_limit, unrung: 0, batch: (depth / 8).clamp(1, 32) };
-        pool.refill(nic);
+        pool.refill(nic, true);
         Ok(pool)
     }
 
     /// Whether there is such a buffer, with at least `length` bytes.
     #[inline(always)]
-    pub fn holds(&self, buffer: RxBuffer, length: u16) -> bool {
+    pub fn holds(&mut self, buffer: RxBuffer, length: u16) -> bool {
         self.store.get(buffer.into()).is_some_and(|it| u32::from(length) <= it.range().length)
     }
 
@@ -86,16 +86,32 @@ impl<B: Registered> RxPool<B> {
     pub fn replenish<N: Nic<Buffer = B>>(&mut self, nic: &mut N, reposted: usize) {
         self.unrung += reposted;
         if self.vacant > 0 || self.unrung >= self.batch {
-            self.refill(nic);
+            self.refill(nic, true);
         }
     }
 
+    /// The same while the host is away. The pool does not grow for a host that takes nothing out.
+    pub fn restock<N: Nic<Buffer = B>>(&mut self, nic: &mut N, reposted: usize) {
+        self.unrung += reposted;
+        self.refill(nic, false);
+    }
+
+    /// Whether the user would rather have reception stop than data copied.
+    pub fn is_capped(&self) -> bool {
+        self.lending_limit == usize::MAX
+    }
+
+    /// Posts no buffer again, as the queue pair is of no more use.
+    pub fn shut_down(&mut self) {
+        (self.depth, self.vacant, self.unrung) = (0, 0, 0);
+    }
+
     #[inline(never)]
-    fn refill<N: Nic<Buffer = B>>(&mut self, nic: &mut N) {
+    fn refill<N: Nic<Buffer = B>>(&mut self, nic: &mut N, may_grow: bool) {
         while self.vacant > 0 {
             match self.store.pop() {
                 Some(buffer) => self.give_back(nic.queue(), buffer as RxBuffer),
-                None if 4 * self.vacant > self.depth && self.store.grow(nic) => {}
+                None if may_grow && 4 * self.vacant > self.depth && self.store.grow(nic) => {}
                 None => break,
             }
         }
@@ -107,6 +123,6 @@ impl<B: Registered> RxPool<B> {
 
     #[cfg(test)]
     pub fn held_back(&self) -> usize {
-        self.store.taken() + self.vacant - self.depth
+        if self.depth == 0 { 0 } else { self.store.taken() + self.vacant - self.depth }
     }
 }

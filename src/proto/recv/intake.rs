@@ -4,13 +4,16 @@ use efa_io::cq::{self, UNKNOWN_AH, status};
 use zerocopy::IntoBytes;
 
 use super::buffers::{RxBuffer, RxPool};
+use super::inbox::Inbox;
 use super::packet::{Message, Packet, Place};
 use super::peers::Peers;
-use super::stream::{Expected, Reply};
+use super::stream::{Expected, Reply, State};
 use super::table::Tag;
-use crate::proto::address::Identity;
+use crate::proto::address::{Gid, Identity};
+use crate::proto::agenda::{Chore, Timer};
+use crate::proto::atomic::{Answer, Atomic, Denial};
 use crate::proto::ids::StreamId;
-use crate::proto::nic::{Nic, Queue};
+use crate::proto::nic::Nic;
 use crate::proto::settings::Settings;
 use crate::proto::shared::Shared;
 use crate::proto::slots::Slot;
@@ -37,9 +40,11 @@ enum Verdict {
 pub struct Receiver<N: Nic> {
     peers: Peers<N>,
     buffers: RxPool<N::Buffer>,
+    inbox: Inbox,
     /// The bytes of the packet being delivered, if it has no buffer.
     spilled: Box<[u64]>,
     own_qkey: u32,
+    segment: u16,
 }
 
 impl<N: Nic> Receiver<N> {
@@ -48,6 +53,8 @@ impl<N: Nic> Receiver<N> {
         Ok(Self {
             peers: Peers::new(settings.address.identity),
             buffers: RxPool::new(nic, settings.receive_depth, settings.receive_limit)?,
+            inbox: Inbox::default(),
+            segment: settings.address.segment,
             spilled: Box::default(),
             own_qkey: settings.address.identity.qkey,
         })
@@ -73,7 +80,11 @@ impl<N: Nic> Receiver<N> {
     #[inline(always)]
     pub fn try_receive_from_another(&mut self, completion: &cq::Entry) -> Option<Message> {
         let tag = Tag::new(completion.ah, completion.src_qp, Header(completion.immediate).generation());
-        if self.peers.streams().switch_to(tag) { self.try_receive(completion) } else { None }
+        if self.inbox.is_empty() && self.peers.streams().switch_to(tag) {
+            self.try_receive(completion)
+        } else {
+            None
+        }
     }
 
     /// Ends the delivery of a message that one of those two gave.
@@ -82,10 +93,10 @@ impl<N: Nic> Receiver<N> {
         if kept { self.buffers.hold_back() } else { self.buffers.repost(io.nic.queue(), buffer) }
     }
 
-    /// Takes any receive completion.
-    pub fn receive(&mut self, io: &mut Shared<N>, completion: cq::Entry) -> Arrival {
+    /// Takes any receive completion, with the device that it names in place of an address handle.
+    pub fn receive(&mut self, io: &mut Shared<N>, completion: cq::Entry, gid: Option<Gid>) -> Arrival {
         let whole = completion.is_good_receive() && self.buffers.holds(completion.req_id, completion.length);
-        let verdict = if whole { self.classify(io, completion) } else { None };
+        let verdict = if whole { self.classify(io, completion, gid) } else { None };
         self.sweep(io);
         if let Some(Verdict::Numbered(id, kind, length)) = verdict
             && let Some(stream) = self.peers.streams().get(id)
@@ -93,33 +104,47 @@ impl<N: Nic> Receiver<N> {
         {
             return self.hold(io, id, distance, kind, length, completion);
         }
-        // A queue pair in error would flush the buffer again at once.
-        if completion.status != status::FLUSHED && self.buffers.holds(completion.req_id, 0) {
+        if !io.is_stopped && self.buffers.holds(completion.req_id, 0) {
             self.buffers.repost(io.nic.queue(), completion.req_id);
         }
         if let Some(Verdict::Unnumbered(arrival)) = verdict {
             return arrival;
         }
-        io.counters.dropped.add(1);
+        io.counters.dropped.add(i64::from(completion.status != status::FLUSHED));
         Arrival::Nothing
     }
 
-    fn classify(&mut self, io: &mut Shared<N>, completion: cq::Entry) -> Option<Verdict> {
+    fn classify(&mut self, io: &mut Shared<N>, completion: cq::Entry, gid: Option<Gid>) -> Option<Verdict> {
         let header = Header(completion.immediate);
         match (header.kind()?, header.generation()) {
+            (Kind::Answer, 0) => {
+                let (answer, to) =
+                    Answer::parse(&self.buffers.bytes(completion.req_id)[..completion.length.into()])?;
+                let news = News::Answered { qp: completion.src_qp, answer, to };
+                (to.qkey == self.own_qkey).then_some(Verdict::Unnumbered(Arrival::News(news)))
+            }
             (kind, 0) => self.classify_introduced(io, completion, kind),
-            (Kind::Accept | Kind::Probe, _) => None,
-            (kind, _) => Some(Verdict::Numbered(self.find_stream(io, completion)?, kind, completion.length)),
+            (kind, _) if !kind.is_numbered() => None,
+            (kind, generation) => {
+                let found = self.find_stream(completion, gid).filter(|&id| !self.is_closed(id));
+                if found.is_none() {
+                    let gid = |nic: &N| gid.or_else(|| nic.device_of(completion.ah));
+                    self.peers.disown_generation(io, gid, completion.src_qp, generation);
+                }
+                Some(Verdict::Numbered(found?, kind, completion.length))
+            }
         }
     }
 
+    fn is_closed(&mut self, id: StreamId) -> bool {
+        matches!(self.peers.streams()[id].state(), State::Closed)
+    }
+
     /// The stream of a packet that has no introduction.
-    fn find_stream(&mut self, io: &mut Shared<N>, completion: cq::Entry) -> Option<StreamId> {
+    fn find_stream(&mut self, completion: cq::Entry, gid: Option<Gid>) -> Option<StreamId> {
         let (qp, generation) = (completion.src_qp, Header(completion.immediate).generation());
         let streams = self.peers.streams();
-        if completion.ah == UNKNOWN_AH
-            && let Some(gid) = io.nic.queue().unknown_sender()
-        {
+        if let Some(gid) = gid {
             return streams.find_by_generation(gid, qp, generation);
         }
         let find = |ah| streams.find_by_tag(Tag::new(ah, qp, generation));
@@ -133,27 +158,37 @@ impl<N: Nic> Receiver<N> {
         kind: Kind,
     ) -> Option<Verdict> {
         let (header, length) = (Header(completion.immediate), usize::from(completion.length));
-        let bytes = &mut self.buffers.bytes(completion.req_id)[..length];
-        let (Introduction { gid, qkey, conn_sn }, rest) = Introduction::parse(bytes)?;
+        let (Introduction { gid, qkey, conn_sn, to }, _) =
+            Introduction::parse(&self.buffers.bytes(completion.req_id)[..length])?;
         // The completion's address handle is no help: its number may have been reused since.
-        let peer = Identity { gid, qp: completion.src_qp, qkey };
-        match kind {
-            Kind::Accept | Kind::Probe if rest != self.own_qkey.to_le_bytes() => None,
-            Kind::Accept => {
-                let news = News::Accepted { peer, conn_sn, generation: header.accepted_generation()? };
-                Some(Verdict::Unnumbered(Arrival::News(news)))
+        let (peer, is_for_us) = (Identity { gid, qp: completion.src_qp, qkey }, to == self.own_qkey);
+        let news = |news| Some(Verdict::Unnumbered(Arrival::News(news)));
+        let found = match (kind, header.named_generation()) {
+            (Kind::Stranger, Some(generation)) => {
+                return news(News::UnknownGeneration { owner: peer, generation });
             }
-            Kind::Probe => Some(Verdict::Unnumbered(Arrival::Nothing)),
-            _ => {
-                let id = self.peers.find_or_open(io, peer, conn_sn)?;
-                // A payload starts its buffer, where the host expects it to be aligned.
-                bytes.copy_within(INTRODUCTION_LEN.., 0);
-                if kind == Kind::Noop && header.sequence() != 0 {
-                    self.peers.owe(io, id, Reply::Accept);
-                }
-                Some(Verdict::Numbered(id, kind, (length - INTRODUCTION_LEN) as u16))
+            (Kind::Stranger, None) if is_for_us => {
+                return news(News::UnknownConnection { owner: peer, conn_sn });
             }
+            (Kind::Accept, Some(generation)) if is_for_us => {
+                return news(News::Accepted { peer, conn_sn, generation });
+            }
+            (Kind::Probe, _) if is_for_us => return Some(Verdict::Unnumbered(Arrival::Nothing)),
+            _ if !kind.is_numbered() => return None,
+            _ if !is_for_us => None,
+            (Kind::Recall, _) => self.peers.find(&peer, conn_sn),
+            _ => self.peers.find_or_open(io, peer, conn_sn),
+        };
+        let Some(id) = found.filter(|&id| !self.is_closed(id)) else {
+            self.peers.disown(io, peer, conn_sn);
+            return None;
+        };
+        // A payload starts its buffer, where the host expects it to be aligned.
+        self.buffers.bytes(completion.req_id).copy_within(INTRODUCTION_LEN..length, 0);
+        if kind == Kind::Noop && header.sequence() != 0 {
+            self.peers.owe(io, id, Reply::Accept);
         }
+        Some(Verdict::Numbered(id, kind, (length - INTRODUCTION_LEN) as u16))
     }
 
     fn hold(
@@ -175,7 +210,7 @@ impl<N: Nic> Receiver<N> {
             self.buffers.hold_back();
             Place::Buffer(buffer)
         } else {
-            let copy = Place::copy_of(&self.buffers.bytes(buffer)[..length.into()]);
+            let copy = Place::copy_of(&self.buffers.bytes(buffer)[..length.into()], &[]);
             self.buffers.repost(io.nic.queue(), buffer);
             copy
         };
@@ -184,38 +219,102 @@ impl<N: Nic> Receiver<N> {
         if ready { Arrival::Ready(id) } else { Arrival::Nothing }
     }
 
-    /// The stream's next packet, if it has arrived. The caller discards it unless the host keeps it.
+    /// The stream's next packet for the host, unless earlier ones wait in the inbox. Then it joins those.
     pub fn pop_ready(&mut self, io: &mut Shared<N>, id: StreamId) -> Option<Packet> {
-        let mut packet = self.peers.streams().get(id)?.pop_ready()?;
+        if !self.inbox.is_empty() {
+            self.put_aside(io, id);
+        }
+        self.next_for_host(io, id)
+    }
+
+    /// Moves the stream's packets that are in order to the inbox.
+    pub fn put_aside(&mut self, io: &mut Shared<N>, id: StreamId) {
+        while let Some(mut packet) = self.next_for_host(io, id) {
+            // A copy frees its buffer, which keeps the way open for handshakes and atomics.
+            let is_short = !self.buffers.can_spare() && !self.buffers.is_capped();
+            if is_short && self.inbox.takes_copies() && packet.buffer().is_some() {
+                let copy = Place::copy_of(packet.bytes(&mut self.buffers), &[]);
+                self.discard(io, &packet);
+                packet.place = copy;
+            }
+            self.inbox.push(packet);
+            self.peers.streams().forget_last();
+            io.agenda.wake();
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_inbox(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn pop_inbox(&mut self) -> Option<Packet> {
+        self.inbox.pop()
+    }
+
+    /// Deals with the stream's packets that are in order, until one has messages in it.
+    fn next_for_host(&mut self, io: &mut Shared<N>, id: StreamId) -> Option<Packet> {
+        loop {
+            let stream = self.peers.streams().get(id)?;
+            let packet = stream.pop_ready()?;
+            // A head that no tail follows was cancelled, as was a tail without a head.
+            let head = stream
+                .replace_head((packet.kind == Kind::Head).then(|| packet.bytes(&mut self.buffers).into()));
+            let mut whole = None;
+            match packet.kind {
+                Kind::Message | Kind::Footed | Kind::Bundle => return Some(packet),
+                Kind::Tail => {
+                    let tail = packet.bytes(&mut self.buffers);
+                    whole = head.filter(|head| head.len() + tail.len() <= self.segment.into()).map(|head| {
+                        Packet {
+                            kind: Kind::Message,
+                            length: (head.len() + tail.len()) as u16,
+                            place: Place::copy_of(&head, tail),
+                            ..packet
+                        }
+                    });
+                }
+                Kind::Atomic => {
+                    let (outcome, fetches) = match Atomic::parse(packet.bytes(&mut self.buffers)) {
+                        Some((atomic, fetches)) => (io.nic.apply(&atomic), fetches),
+                        None => (Err(Denial::Malformed), false),
+                    };
+                    if !stream.answers().has_unsent() {
+                        io.agenda.push_chore(Chore::Answers(id));
+                    }
+                    stream.answers().push(outcome, fetches);
+                }
+                Kind::Close => {
+                    self.peers.close(io, id);
+                    self.sweep(io);
+                }
+                _ => {}
+            }
+            self.discard(io, &packet);
+            if whole.is_some() {
+                return whole;
+            }
+        }
+    }
+
+    /// Makes a packet the one that is being delivered. Returns its message, or all of its bundle.
+    pub fn unwrap(&mut self, packet: &mut Packet) -> Option<Message> {
         if let Place::Heap(words) = &mut packet.place {
             self.spilled = std::mem::take(words);
         }
-        if packet.kind == Kind::Close {
-            self.peers.close(io, id);
-            self.sweep(io);
-        }
-        Some(packet)
-    }
-
-    /// The message that is all of `packet`.
-    pub fn whole_message(&self, packet: &Packet) -> Message {
-        let (buffer, lendable) = (packet.buffer(), self.buffers.can_lend());
-        Message { id: packet.id, lendable, buffer, offset: 0, length: packet.length }
-    }
-
-    /// The message at `offset` in a bundle. Moves `offset` past it.
-    #[inline(always)]
-    pub fn next_part(&mut self, io: &Shared<N>, packet: &Packet, offset: &mut usize) -> Option<Message> {
-        let (buffer, end) = (packet.buffer(), usize::from(packet.length));
-        if *offset >= end {
-            return None;
-        }
-        let Some((id, place)) = wire::parse_part(&self.packet_bytes(buffer)[..end], *offset) else {
-            io.counters.dropped.add(1);
-            return None;
+        let whole = Message {
+            id: packet.id,
+            lendable: self.buffers.can_lend(),
+            buffer: packet.buffer(),
+            offset: 0,
+            length: packet.length,
         };
-        *offset += wire::part_len(place.len());
-        Some(Message { id, lendable: false, buffer, offset: place.start as u16, length: place.len() as u16 })
+        if packet.kind != Kind::Footed {
+            return Some(whole);
+        }
+        let place = wire::restore_footer(self.packet_bytes(whole.buffer), whole.length.into())?;
+        Some(Message { lendable: false, offset: place.start as u16, length: place.len() as u16, ..whole })
     }
 
     pub fn discard(&mut self, io: &mut Shared<N>, packet: &Packet) {
@@ -258,23 +357,44 @@ impl<N: Nic> Receiver<N> {
         self.buffers.replenish(&mut io.nic, reposted);
     }
 
+    /// The same while the host is away.
+    pub fn restock(&mut self, io: &mut Shared<N>, reposted: usize) {
+        self.buffers.restock(&mut io.nic, reposted);
+    }
+
     pub fn handle_reply_completion(&mut self, io: &mut Shared<N>, slot: Slot, code: u8) {
         self.peers.handle_reply_completion(io, slot, code);
         self.sweep(io);
     }
 
-    pub fn handle_reply_timer(&mut self, io: &mut Shared<N>, id: StreamId) {
-        self.peers.owe(io, id, Reply::Accept);
-    }
-
-    pub fn handle_discard_timer(&mut self, io: &mut Shared<N>, id: StreamId) {
-        self.peers.handle_discard_timer(io, id);
+    /// Takes one of the timers that name a stream.
+    pub fn handle_timer(&mut self, io: &mut Shared<N>, timer: Timer) {
+        match timer {
+            Timer::Accept(id) => self.peers.owe(io, id, Reply::Accept),
+            Timer::Probe(id) => self.peers.owe(io, id, Reply::Probe),
+            Timer::Answers(id) => _ = self.peers.send_answers(io, id),
+            Timer::Discard(id) => self.peers.handle_discard_timer(io, id),
+            _ => unreachable!("the timer is the sender's"),
+        }
         self.sweep(io);
     }
 
-    /// Sends what the stream owes. Returns false if it is back on the agenda, for want of a slot.
-    pub fn run_chore(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
-        self.peers.send_reply(io, id)
+    /// Does one of the chores that name a stream. Returns false if it is back on the agenda, for want of a slot.
+    pub fn run_chore(&mut self, io: &mut Shared<N>, chore: Chore) -> bool {
+        match chore {
+            Chore::Stream(id) => return self.peers.send_reply(io, id),
+            Chore::Answers(id) => return self.peers.send_answers(io, id),
+            Chore::Resume(id) => self.put_aside(io, id),
+            Chore::Connection(_) => unreachable!("the chore is the sender's"),
+        }
+        true
+    }
+
+    /// Ends all streams, as the queue pair is of no more use.
+    pub fn shut_down(&mut self, io: &mut Shared<N>) {
+        self.buffers.shut_down();
+        self.peers.shut_down(io);
+        self.sweep(io);
     }
 
     pub fn probe_all(&mut self, io: &mut Shared<N>) {
@@ -285,7 +405,8 @@ impl<N: Nic> Receiver<N> {
     #[cfg(test)]
     pub fn assert_consistent(&self, io: &Shared<N>, lent: usize) {
         assert!(
-            self.buffers.held_back() <= lent + self.peers.assert_consistent(io),
+            self.buffers.held_back()
+                <= lent + self.inbox.assert_consistent() + self.peers.assert_consistent(io),
             "a receive buffer has leaked"
         );
     }

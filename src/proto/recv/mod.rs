@@ -2,7 +2,9 @@
 //!
 //! A stream is the receiving end of a peer's connection.
 
+mod answers;
 mod buffers;
+mod inbox;
 mod intake;
 mod packet;
 mod peers;

@@ -2,7 +2,8 @@
 
 use zerocopy::IntoBytes;
 
-use super::buffers::RxBuffer;
+use super::buffers::{RxBuffer, RxPool};
+use crate::proto::nic::Registered;
 use crate::proto::wire::Kind;
 
 /// An active message for the host.
@@ -42,14 +43,25 @@ pub(super) enum Place {
 }
 
 impl Place {
-    pub fn copy_of(bytes: &[u8]) -> Self {
-        let mut words = vec![0u64; bytes.len().div_ceil(8)].into_boxed_slice();
-        words.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+    /// `first`, and then `second`.
+    pub fn copy_of(first: &[u8], second: &[u8]) -> Self {
+        let mut words = vec![0u64; (first.len() + second.len()).div_ceil(8)].into_boxed_slice();
+        let (start, rest) = words.as_mut_bytes().split_at_mut(first.len());
+        start.copy_from_slice(first);
+        rest[..second.len()].copy_from_slice(second);
         Self::Heap(words)
     }
 }
 
 impl Packet {
+    pub(super) fn bytes<'a, B: Registered>(&'a self, buffers: &'a mut RxPool<B>) -> &'a [u8] {
+        let whole = match &self.place {
+            Place::Buffer(buffer) => buffers.bytes(*buffer),
+            Place::Heap(words) => words.as_bytes(),
+        };
+        &whole[..self.length.into()]
+    }
+
     #[inline(always)]
     pub(super) fn buffer(&self) -> Option<RxBuffer> {
         if let Place::Buffer(buffer) = self.place { Some(buffer) } else { None }

@@ -1,29 +1,38 @@
 //! The lives of streams: who opens one, when its sender counts as gone, and when it is forgotten.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use efa_io::cq::status;
 
 use super::packet::Packet;
-use super::replies::Replies;
+use super::replies::{Handle, Purpose, Replies, Stranger, Streams};
 use super::stream::{Reply, State};
-use super::table::{Outlook, PER_QUEUE_PAIR, Table};
-use crate::proto::address::Identity;
-use crate::proto::agenda::{Event, Timer};
+use super::table::{PER_QUEUE_PAIR, Table};
+use crate::proto::address::{Gid, Identity};
+use crate::proto::agenda::{Chore, Timer};
 use crate::proto::fault;
 use crate::proto::ids::StreamId;
 use crate::proto::nic::Nic;
 use crate::proto::shared::Shared;
 use crate::proto::slots::Slot;
+use crate::proto::wire::QKEYS;
 
 /// How long the packets behind a gap are kept once their sender is gone.
 const DISCARD_DELAY: Duration = Duration::from_secs(1);
-/// Pause before an `Accept` is tried again on a peer that was not ready.
-const ACCEPT_DELAY: Duration = Duration::from_millis(5);
+/// Pause before a reply that did not get through is tried again.
+const REPLY_DELAY: Duration = Duration::from_millis(5);
+
+/// Whether the sender of a stream that gives up its address handle can come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outlook {
+    MayLive,
+    Over,
+}
 
 /// The peers that send to this interface.
 pub struct Peers<N: Nic> {
-    streams: Table<N::Handle>,
+    streams: Streams<N>,
     replies: Replies<N>,
     /// Packets of streams that have ended, whose buffers the receiver has yet to take back.
     discarded: Vec<Packet>,
@@ -35,7 +44,7 @@ impl<N: Nic> Peers<N> {
     }
 
     #[inline(always)]
-    pub fn streams(&mut self) -> &mut Table<N::Handle> {
+    pub fn streams(&mut self) -> &mut Streams<N> {
         &mut self.streams
     }
 
@@ -44,11 +53,17 @@ impl<N: Nic> Peers<N> {
         self.discarded.pop()
     }
 
-    /// The stream for the connection `conn_sn` of `sender`, made if this is its first packet.
+    /// The stream for the connection `conn_sn` of `sender`.
+    pub fn find(&self, sender: &Identity, conn_sn: u32) -> Option<StreamId> {
+        let mut siblings = self.streams.siblings(sender.gid, sender.qp).into_iter();
+        siblings.find(|&id| (self.streams[id].sender(), self.streams[id].conn_sn()) == (sender, conn_sn))
+    }
+
+    /// The same, made if this is its first packet.
     pub fn find_or_open(&mut self, io: &mut Shared<N>, sender: Identity, conn_sn: u32) -> Option<StreamId> {
-        let siblings = self.streams.siblings(&sender);
+        let siblings = self.streams.siblings(sender.gid, sender.qp);
         let own = || siblings.iter().copied().filter(|&id| *self.streams[id].sender() == sender);
-        if let Some(id) = own().find(|&id| self.streams[id].conn_sn() == conn_sn) {
+        if let Some(id) = self.find(&sender, conn_sn) {
             return Some(id);
         }
         // A connection starts only after the one before has delivered all or failed, so this is a
@@ -66,7 +81,7 @@ impl<N: Nic> Peers<N> {
         self.replies.probe_some(io, &mut self.streams);
         let id = self.streams.insert(sender, conn_sn, io.nic.now());
         self.revive(io, id);
-        for sibling in self.streams.siblings(&sender) {
+        for sibling in self.streams.siblings(sender.gid, sender.qp) {
             self.supersede(io, sibling, &sender, conn_sn);
         }
         Some(id)
@@ -99,15 +114,14 @@ impl<N: Nic> Peers<N> {
         }
         match io.nic.resolve(stream.sender().gid) {
             Ok(handle) => {
-                self.streams.set_state(id, State::Live(handle));
+                self.streams.set_state(id, State::Live(Arc::new(handle)));
                 io.counters.streams.add(1);
                 self.replies.list(id);
                 self.owe(io, id, Reply::Accept);
+                self.send_answers(io, id);
             }
             Err(error) => {
-                if stream.note_refusal(now) {
-                    self.remember(io, id, Outlook::MayLive);
-                }
+                stream.note_refusal(now);
                 io.nic.warn(error);
                 self.probe_all(io);
             }
@@ -123,44 +137,105 @@ impl<N: Nic> Peers<N> {
         self.replies.send(io, &mut self.streams, id)
     }
 
+    /// The same for its answers to atomic operations.
+    pub fn send_answers(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
+        self.replies.send_answers(io, &mut self.streams, id)
+    }
+
+    /// Tells the sender of an introduced packet that its connection is not known here.
+    pub fn disown(&mut self, io: &mut Shared<N>, sender: Identity, conn_sn: u32) {
+        self.replies.tell_stranger(io, Stranger { sender, conn_sn, generation: 0 });
+    }
+
+    /// The same for a packet without an introduction, which does not give its sender's qkey. Either
+    /// that is known from an ended stream, or the packet was for an earlier owner of our number and
+    /// the device ignores qkeys.
+    pub fn disown_generation(
+        &mut self,
+        io: &mut Shared<N>,
+        gid: impl FnOnce(&N) -> Option<Gid>,
+        qp: u16,
+        generation: u16,
+    ) {
+        let Some(gid) = self.replies.may_tell_stranger(io).then(|| gid(&io.nic)).flatten() else { return };
+        let known = self.streams.find_by_generation(gid, qp, generation).or(self
+            .streams
+            .siblings(gid, qp)
+            .last()
+            .copied());
+        let qkey = known.map_or(QKEYS.start, |id| self.streams[id].sender().qkey);
+        self.replies
+            .tell_stranger(io, Stranger { sender: Identity { gid, qp, qkey }, conn_sn: 0, generation });
+    }
+
+    /// Ends all streams, as the queue pair is of no more use.
+    pub fn shut_down(&mut self, io: &mut Shared<N>) {
+        self.streams.ids().into_iter().for_each(|id| self.forget(io, id));
+    }
+
     pub fn probe_all(&mut self, io: &mut Shared<N>) {
         self.replies.probe_all(io, &mut self.streams);
     }
 
     /// A reply's fate says whether the stream's sender lives. It never fails an endpoint of ours.
     pub fn handle_reply_completion(&mut self, io: &mut Shared<N>, slot: Slot, code: u8) {
-        let Some((id, reply, _handle)) = self.replies.take_completed(slot) else { return };
-        self.judge(io, id, reply, code);
-        if reply == Reply::Probe {
-            self.replies.send_deferred_probes(io, &mut self.streams);
+        let Some((purpose, _handle)) = self.replies.take_completed(slot) else { return };
+        match purpose {
+            Purpose::Reply(id, reply) => self.handle_reply(io, id, reply, code),
+            Purpose::Answer(id, answer) => {
+                let Some(stream) = self.streams.get(id) else { return };
+                stream.answers().note_completion(answer, code == status::OK);
+                if code == status::OK {
+                    self.send_answers(io, id);
+                } else if self.judge(io, id, code) {
+                    io.start_timer(REPLY_DELAY, Timer::Answers(id));
+                }
+            }
+            Purpose::Stranger(_) => {}
         }
+        self.replies.send_deferred_probes(io, &mut self.streams);
     }
 
-    fn judge(&mut self, io: &mut Shared<N>, id: StreamId, reply: Reply, code: u8) {
+    fn handle_reply(&mut self, io: &mut Shared<N>, id: StreamId, reply: Reply, code: u8) {
         let Some(stream) = self.streams.get(id) else { return };
         stream.stop_replying();
-        if stream.handle().is_none() {
+        if !self.judge(io, id, code) {
             return;
         }
-        if !matches!(code, status::OK | status::REMOTE_NOT_READY) {
-            let (state, outlook) = match (fault::proves_exit(code), stream.is_suspect()) {
-                (true, true) => (State::Closed, Outlook::Over),
-                (true, false) => (State::Dormant, Outlook::Over),
-                (false, _) => (State::Dormant, Outlook::MayLive),
-            };
-            self.retire(io, id, state, outlook);
-            return io.agenda.push_event(Event::Resume(id));
-        }
+        let (stream, exists) = (&mut self.streams[id], matches!(code, status::OK | status::REMOTE_NOT_READY));
         // A reply sent before the stream became suspect says nothing about now.
         if let Some(owed) = stream.owes() {
             self.owe(io, id, owed);
-        } else if stream.is_suspect() {
+        } else if exists && stream.is_suspect() {
             stream.set_suspect(false);
-            io.agenda.push_event(Event::Resume(id));
+            io.agenda.push_chore(Chore::Resume(id));
         }
-        if reply == Reply::Accept && code == status::REMOTE_NOT_READY {
-            io.start_timer(ACCEPT_DELAY, Timer::Reply(id));
+        match reply {
+            Reply::Accept if code != status::OK => io.start_timer(REPLY_DELAY, Timer::Accept(id)),
+            Reply::Probe if !exists => io.start_timer(REPLY_DELAY, Timer::Probe(id)),
+            _ => {}
         }
+    }
+
+    /// Retires the stream if a reply's status shows that its sender is gone. Returns whether it goes on.
+    fn judge(&mut self, io: &mut Shared<N>, id: StreamId, code: u8) -> bool {
+        let stream = &mut self.streams[id];
+        let is_lost = match code {
+            status::FLUSHED => false,
+            status::OK | status::REMOTE_NOT_READY => stream.note_timeout(false),
+            _ => !fault::is_timeout(code) || stream.note_timeout(true),
+        };
+        if stream.handle().is_none() || !is_lost {
+            return stream.handle().is_some();
+        }
+        let (state, outlook) = match (fault::proves_exit(code), stream.is_suspect()) {
+            (true, true) => (State::Closed, Outlook::Over),
+            (true, false) => (State::Dormant, Outlook::Over),
+            (false, _) => (State::Dormant, Outlook::MayLive),
+        };
+        self.retire(io, id, state, outlook);
+        io.agenda.push_chore(Chore::Resume(id));
+        false
     }
 
     /// Ends a stream for good.
@@ -176,7 +251,7 @@ impl<N: Nic> Peers<N> {
     }
 
     /// Takes the stream's address handle away.
-    fn retire(&mut self, io: &mut Shared<N>, id: StreamId, state: State<N::Handle>, outlook: Outlook) {
+    fn retire(&mut self, io: &mut Shared<N>, id: StreamId, state: State<Handle<N>>, outlook: Outlook) {
         let stream = &mut self.streams[id];
         let was_live = stream.handle().is_some();
         stream.note_retirement(io.nic.now());
@@ -186,14 +261,10 @@ impl<N: Nic> Peers<N> {
             io.start_timer(DISCARD_DELAY, Timer::Discard(id));
         }
         self.streams.set_state(id, state);
-        if was_live {
-            io.counters.streams.add(-1);
-            self.remember(io, id, outlook);
-        }
-    }
-
-    fn remember(&mut self, io: &mut Shared<N>, id: StreamId, outlook: Outlook) {
-        if let Some(oldest) = self.streams.remember(id, outlook) {
+        io.counters.streams.add(-i64::from(was_live));
+        if outlook == Outlook::Over
+            && let Some(oldest) = self.streams.remember(id)
+        {
             self.forget(io, oldest);
         }
     }

@@ -1,7 +1,9 @@
-//! What streams send: the `Accept` that completes a handshake, and the `Probe` that finds out
-//! whether a silent sender is gone. Silence alone proves nothing, as a peer may do only RDMA.
+//! What the receiver sends: the `Accept` that completes a handshake, answers to atomic operations,
+//! word to a sender that it does not know, and the `Probe` that finds out whether a silent sender is
+//! gone. Silence alone proves nothing, as a peer may do only RDMA.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use efa_io::wqe::{Destination, Wqe};
@@ -12,32 +14,60 @@ use super::stream::Reply;
 use super::table::Table;
 use crate::proto::address::Identity;
 use crate::proto::agenda::Chore;
+use crate::proto::atomic::{Addressee, Answer};
 use crate::proto::ids::StreamId;
 use crate::proto::nic::{AddressHandle, Entry, Nic};
 use crate::proto::shared::{Doorbell, Shared, Tally};
 use crate::proto::slots::Slot;
-use crate::proto::wire::{Header, Introduction, Kind};
+use crate::proto::wire::{Header, INTRODUCTION_LEN, Introduction, Kind};
 
 /// Streams looked at for each new one, which keeps the dead to a fraction of the live.
 const VISITS_PER_ARRIVAL: usize = 4;
-/// Pause between probes of all streams while address handles are short.
-const SWEEP_DELAY: Duration = Duration::from_millis(10);
+/// Pauses between probes of all streams while address handles are short. They double up to the second.
+const SWEEP_DELAYS: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
+/// Most answers that one stream has in the device.
+const ANSWERS_IN_DEVICE: usize = 64;
+
+/// Each reply in the device shares its stream's address handle, which must outlive the request.
+pub type Handle<N> = Arc<<N as Nic>::Handle>;
+pub type Streams<N> = Table<Handle<N>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Reply(StreamId, Reply),
+    Answer(StreamId, Answer),
+    Stranger(Stranger),
+}
+
+impl Purpose {
+    /// Whether it may well go to a dead host, and then keep its slot for seconds.
+    fn is_doubtful(self) -> bool {
+        matches!(self, Self::Reply(_, Reply::Probe) | Self::Stranger(_))
+    }
+}
+
+/// The sender of a packet that was for no stream, and what the packet said of its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stranger {
+    pub sender: Identity,
+    pub conn_sn: u32,
+    /// 0 if it had an introduction.
+    pub generation: u16,
+}
 
 /// The replies in the device, and the order of probing.
 pub struct Replies<N: Nic> {
     own: Identity,
-    /// Each keeps its address handle, which must outlive the request.
-    posted: FxHashMap<Slot, (StreamId, Reply, N::Handle)>,
+    posted: FxHashMap<Slot, (Purpose, Handle<N>)>,
     order: VecDeque<StreamId>,
     /// The streams in `order`.
     listed: FxHashSet<StreamId>,
     /// Probes that wait for earlier ones to complete.
     deferred: VecDeque<StreamId>,
-    probes_posted: usize,
+    doubtful: usize,
     next_sweep: Duration,
+    sweep_delay: Duration,
 }
-
-type Streams<N> = Table<<N as Nic>::Handle>;
 
 impl<N: Nic> Replies<N> {
     pub fn new(own: Identity) -> Self {
@@ -47,8 +77,9 @@ impl<N: Nic> Replies<N> {
             order: VecDeque::new(),
             listed: FxHashSet::default(),
             deferred: VecDeque::new(),
-            probes_posted: 0,
+            doubtful: 0,
             next_sweep: Duration::ZERO,
+            sweep_delay: SWEEP_DELAYS.0,
         }
     }
 
@@ -59,9 +90,9 @@ impl<N: Nic> Replies<N> {
         }
     }
 
-    /// A probe of a dead host keeps its slot for seconds, so probes get only a few slots.
+    /// Doubtful replies get only a few slots.
     fn probes_must_wait(&self, io: &Shared<N>) -> bool {
-        self.probes_posted > io.slots.depth() / 8
+        self.doubtful > io.slots.depth() / 8
     }
 
     /// Sends what the stream owes. Returns false if that has become a chore, for want of a slot.
@@ -85,27 +116,85 @@ impl<N: Nic> Replies<N> {
         }
         stream.note_reply_posted();
         let header = match reply {
-            Reply::Accept => Header::accept(stream.generation()),
-            Reply::Probe => Header::default().with(Kind::Probe, 0),
+            Reply::Accept => Header::reply(Kind::Accept, stream.generation()),
+            Reply::Probe => Header::reply(Kind::Probe, 0),
         };
-        let Identity { qp, qkey, .. } = *stream.sender();
-        let introduction = Introduction { gid: self.own.gid, qkey: self.own.qkey, conn_sn: stream.conn_sn() };
-        let (mut entry, payload) = (Entry::<N>::default(), introduction.emit_reply(qkey));
-        let to = Destination::new(handle.number(), qp, qkey);
-        entry.set_inline_send(to, header.0, &payload[..]).expect("a reply fits any entry");
-
-        let slot = io.slots.take_for_reply();
-        self.probes_posted += usize::from(reply == Reply::Probe);
-        self.posted.insert(slot, (id, reply, handle));
-        io.post(&entry, slot, Tally::inline(Cargo::Control, payload.len()), Doorbell::Now);
+        let payload = self.introduce(stream.sender(), stream.conn_sn());
+        self.post(io, Purpose::Reply(id, reply), handle, stream.sender(), header, &payload);
         true
     }
 
+    /// Sends the stream's answers, as far as its share of the slots goes. Returns as [`Self::send`].
+    pub fn send_answers(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>, id: StreamId) -> bool {
+        let Some(stream) = streams.get(id) else { return true };
+        let sender = *stream.sender();
+        let to = Addressee { conn_sn: stream.conn_sn(), qkey: sender.qkey, peer_qkey: self.own.qkey };
+        while stream.answers().has_unsent()
+            && let Some(handle) = stream.handle().cloned()
+        {
+            let held = stream.answers().in_device();
+            if held >= ANSWERS_IN_DEVICE || (held > 0 && io.slots.free() <= io.slots.depth() / 2) {
+                break;
+            }
+            if io.slots.free() == 0 {
+                io.agenda.push_chore(Chore::Answers(id));
+                return false;
+            }
+            let answer = stream.answers().pop().expect("one is unsent");
+            self.post(
+                io,
+                Purpose::Answer(id, answer),
+                handle,
+                &sender,
+                Header::reply(Kind::Answer, 0),
+                &answer.emit(to),
+            );
+        }
+        true
+    }
+
+    /// Whether there is a slot to spare for a stranger. If not, its next packet asks again.
+    pub fn may_tell_stranger(&self, io: &Shared<N>) -> bool {
+        io.slots.free() > 0 && !self.probes_must_wait(io)
+    }
+
+    pub fn tell_stranger(&mut self, io: &mut Shared<N>, stranger: Stranger) {
+        let (purpose, Stranger { sender, conn_sn, generation }) = (Purpose::Stranger(stranger), stranger);
+        if self.may_tell_stranger(io)
+            && self.posted.values().all(|posted| posted.0 != purpose)
+            && let Ok(handle) = io.nic.resolve(sender.gid)
+        {
+            let (header, payload) =
+                (Header::reply(Kind::Stranger, generation), self.introduce(&sender, conn_sn));
+            self.post(io, purpose, Arc::new(handle), &sender, header, &payload);
+        }
+    }
+
+    fn introduce(&self, to: &Identity, conn_sn: u32) -> [u8; INTRODUCTION_LEN] {
+        Introduction { gid: self.own.gid, qkey: self.own.qkey, conn_sn, to: to.qkey }.emit()
+    }
+
+    #[inline(always)]
+    fn post(
+        &mut self,
+        io: &mut Shared<N>,
+        purpose: Purpose,
+        handle: Handle<N>,
+        to: &Identity,
+        header: Header,
+        payload: &[u8],
+    ) {
+        let (slot, mut entry) = (io.slots.take_for_reply(), Entry::<N>::default());
+        let to = Destination::new(handle.number(), to.qp, to.qkey);
+        entry.set_inline_send(to, header.0, payload).expect("a reply fits any entry");
+        io.post(&entry, slot, Tally::inline(Cargo::Control, payload.len()), Doorbell::Now);
+        self.doubtful += usize::from(purpose.is_doubtful());
+        self.posted.insert(slot, (purpose, handle));
+    }
+
     /// The reply that was in `slot`, and the address handle that it kept.
-    pub fn take_completed(&mut self, slot: Slot) -> Option<(StreamId, Reply, N::Handle)> {
-        let posted = self.posted.remove(&slot)?;
-        self.probes_posted -= usize::from(posted.1 == Reply::Probe);
-        Some(posted)
+    pub fn take_completed(&mut self, slot: Slot) -> Option<(Purpose, Handle<N>)> {
+        self.posted.remove(&slot).inspect(|(purpose, _)| self.doubtful -= usize::from(purpose.is_doubtful()))
     }
 
     pub fn send_deferred_probes(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>) {
@@ -132,7 +221,10 @@ impl<N: Nic> Replies<N> {
     pub fn probe_all(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>) {
         let now = io.nic.now();
         if now >= self.next_sweep {
-            self.next_sweep = now + SWEEP_DELAY;
+            let is_new_shortage = now >= self.next_sweep + 2 * self.sweep_delay;
+            self.sweep_delay =
+                if is_new_shortage { SWEEP_DELAYS.0 } else { (2 * self.sweep_delay).min(SWEEP_DELAYS.1) };
+            self.next_sweep = now + self.sweep_delay;
             self.visit(io, streams, usize::MAX, true);
         }
     }
@@ -155,7 +247,7 @@ impl<N: Nic> Replies<N> {
     #[cfg(test)]
     pub fn assert_consistent(&self, io: &Shared<N>) {
         assert_eq!(self.posted.len(), io.slots.depth() - io.slots.free() - io.slots.requests());
-        assert_eq!(self.probes_posted, self.posted.values().filter(|it| it.1 == Reply::Probe).count());
+        assert_eq!(self.doubtful, self.posted.values().filter(|it| it.0.is_doubtful()).count());
         assert_eq!(self.listed.len(), self.order.len());
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use efa_io::cq::UNKNOWN_AH;
 use zerocopy::{IntoBytes, transmute};
 
+use super::answers::Answers;
 use super::packet::Packet;
 use crate::proto::address::Identity;
 use crate::proto::nic::AddressHandle;
@@ -15,6 +16,9 @@ use crate::proto::wire::{Header, REORDER_LIMIT};
 const LONGEST_RESPITE: Duration = Duration::from_secs(10);
 /// Pause before a dormant stream asks again for an address handle.
 const REVIVAL_DELAY: Duration = Duration::from_millis(10);
+
+/// Timeouts in a row after which a sender counts as gone. A live one may well miss one.
+const TIMEOUTS: u8 = 3;
 
 pub enum State<H> {
     Live(H),
@@ -54,6 +58,11 @@ pub struct Stream<H> {
     held: VecDeque<Option<Packet>>,
     sender: Identity,
     conn_sn: u32,
+    answers: Answers,
+    /// The start of a message whose rest is in the next packet.
+    head: Option<Box<[u8]>>,
+    /// Replies in a row that have timed out.
+    timeouts: u8,
     owes: Option<Reply>,
     /// A reply is queued or in the device.
     replying: bool,
@@ -61,7 +70,7 @@ pub struct Stream<H> {
     was_dormant: bool,
     created: Duration,
     /// The earliest time to probe it or, if it is dormant, to bring it back.
-    next_try: Option<Duration>,
+    next_try: Duration,
     /// What it expected when probing last came by.
     expected_before: Header,
 }
@@ -77,11 +86,14 @@ impl<H: AddressHandle> Stream<H> {
             held: VecDeque::new(),
             sender,
             conn_sn,
+            answers: Answers::default(),
+            head: None,
+            timeouts: 0,
             owes: None,
             replying: false,
             was_dormant: false,
             created: now,
-            next_try: None,
+            next_try: now,
             expected_before: header,
         }
     }
@@ -140,7 +152,7 @@ impl<H: AddressHandle> Stream<H> {
     }
 
     fn is_in_step(&self) -> bool {
-        matches!(self.state, State::Live(_)) && self.held.is_empty()
+        matches!(self.state, State::Live(_)) && self.held.is_empty() && self.head.is_none()
     }
 
     /// Whether `arrived` is the next packet, and nothing else is going on.
@@ -184,6 +196,24 @@ impl<H: AddressHandle> Stream<H> {
         Some(packet)
     }
 
+    /// Keeps the start of a message, and returns the one that was kept.
+    #[inline(always)]
+    pub fn replace_head(&mut self, head: Option<Box<[u8]>>) -> Option<Box<[u8]>> {
+        let before = std::mem::replace(&mut self.head, head);
+        self.refresh();
+        before
+    }
+
+    pub fn answers(&mut self) -> &mut Answers {
+        &mut self.answers
+    }
+
+    /// Counts a reply that has timed out, or else starts anew. Returns whether the sender counts as gone.
+    pub fn note_timeout(&mut self, timed_out: bool) -> bool {
+        self.timeouts = if timed_out { self.timeouts.saturating_add(1) } else { 0 };
+        self.timeouts >= TIMEOUTS
+    }
+
     pub fn held(&self) -> usize {
         self.held.iter().flatten().count()
     }
@@ -223,23 +253,24 @@ impl<H: AddressHandle> Stream<H> {
             std::mem::replace(&mut self.expected_before, self.expected.header) == self.expected.header;
         let due = !self.replying && (urgent || (silent && self.may_try(now)));
         if due {
-            self.next_try = Some(now + (now - self.created).min(LONGEST_RESPITE));
+            self.next_try = now + (now - self.created).min(LONGEST_RESPITE);
         }
         due
     }
 
     pub fn may_try(&self, now: Duration) -> bool {
-        self.next_try.is_none_or(|next| now >= next)
+        now >= self.next_try
     }
 
-    /// The device had no address handle for it. Returns whether that was the first thing it tried.
-    pub fn note_refusal(&mut self, now: Duration) -> bool {
-        self.next_try.replace(now + REVIVAL_DELAY).is_none()
+    /// The device had no address handle for it.
+    pub fn note_refusal(&mut self, now: Duration) {
+        self.next_try = now + REVIVAL_DELAY;
     }
 
     /// It is about to give up its address handle.
     pub fn note_retirement(&mut self, now: Duration) {
-        (self.was_dormant, self.owes, self.next_try) = (true, None, Some(now));
+        (self.was_dormant, self.owes, self.next_try) = (true, None, now);
+        self.timeouts = 0;
     }
 
     #[cfg(test)]

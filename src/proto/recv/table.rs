@@ -17,12 +17,8 @@ use crate::proto::wire::Header;
 /// Streams remembered for one queue pair number of one device.
 pub const PER_QUEUE_PAIR: usize = 8;
 
-/// Whether the sender of a stream without an address handle can come back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outlook {
-    MayLive,
-    Over,
-}
+/// Ended streams that are remembered, to recognise their late packets.
+const REMEMBERED: usize = 512;
 
 /// Where a packet comes from, as its completion says, and its generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +38,7 @@ impl Tag {
 struct Item<H> {
     stream: Stream<H>,
     serial: u32,
-    /// Its entries among the retired streams.
+    /// Its entries among the ended streams.
     remembered: u16,
 }
 
@@ -55,9 +51,8 @@ pub struct Table<H> {
     by_tag: FxHashMap<Tag, u32>,
     /// Oldest first.
     by_queue_pair: FxHashMap<(Gid, u16), ArrayVec<StreamId, PER_QUEUE_PAIR>>,
-    /// Retired streams whose senders may come back, oldest first.
-    resting: VecDeque<StreamId>,
-    /// Those that are known to be over.
+    /// Streams whose senders are known to be gone, oldest first. One whose sender may live is never
+    /// forgotten, since its messages would then vanish.
     ended: VecDeque<StreamId>,
     next_serial: u32,
 }
@@ -70,10 +65,13 @@ impl<H: AddressHandle> Table<H> {
             last: 0,
             by_tag: FxHashMap::default(),
             by_queue_pair: FxHashMap::default(),
-            resting: VecDeque::new(),
             ended: VecDeque::new(),
             next_serial: seed,
         }
+    }
+
+    pub fn ids(&self) -> Vec<StreamId> {
+        self.items.iter().map(|(index, item)| StreamId { index: index as u32, serial: item.serial }).collect()
     }
 
     pub fn len(&self) -> usize {
@@ -96,6 +94,11 @@ impl<H: AddressHandle> Table<H> {
         self.items.get_mut(self.last).map(|item| &mut item.stream)
     }
 
+    /// Sends every next packet the long way.
+    pub fn forget_last(&mut self) {
+        self.last = usize::MAX;
+    }
+
     /// Makes the stream with `tag` the last one. Returns whether that is a change.
     #[inline(always)]
     pub fn switch_to(&mut self, tag: Tag) -> bool {
@@ -114,8 +117,8 @@ impl<H: AddressHandle> Table<H> {
     }
 
     /// The streams from one queue pair number, oldest first.
-    pub fn siblings(&self, sender: &Identity) -> ArrayVec<StreamId, PER_QUEUE_PAIR> {
-        self.by_queue_pair.get(&(sender.gid, sender.qp)).cloned().unwrap_or_default()
+    pub fn siblings(&self, gid: Gid, qp: u16) -> ArrayVec<StreamId, PER_QUEUE_PAIR> {
+        self.by_queue_pair.get(&(gid, qp)).cloned().unwrap_or_default()
     }
 
     /// Adds a dormant stream, for which there is room among its siblings.
@@ -169,15 +172,11 @@ impl<H: AddressHandle> Table<H> {
         }
     }
 
-    /// Adds a stream to the retired ones. Returns the oldest of those if it is one too many.
-    pub fn remember(&mut self, id: StreamId, outlook: Outlook) -> Option<StreamId> {
+    /// Adds a stream to the ended ones. Returns the oldest of those if it is one too many.
+    pub fn remember(&mut self, id: StreamId) -> Option<StreamId> {
         self.item(id)?.remembered += 1;
-        let (retired, limit) = match outlook {
-            Outlook::MayLive => (&mut self.resting, 8192),
-            Outlook::Over => (&mut self.ended, 512),
-        };
-        retired.push_back(id);
-        let oldest = if retired.len() > limit { retired.pop_front()? } else { return None };
+        self.ended.push_back(id);
+        let oldest = if self.ended.len() > REMEMBERED { self.ended.pop_front()? } else { return None };
         let item = self.item(oldest)?;
         item.remembered -= 1;
         (item.remembered == 0 && item.stream.handle().is_none()).then_some(oldest)

@@ -16,18 +16,25 @@ pub struct Waiting<E> {
     pub request: Request,
 }
 
+/// A packet that waits for another try. It holds no send buffer, so it costs only what it carries.
+pub struct Parked<E> {
+    pub packet: Waiting<E>,
+    /// What was in its buffer.
+    pub payload: Box<[u8]>,
+}
+
 /// Why a packet is parked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setback {
     /// The receiver was not ready, so it waits for the timer.
     NotReady,
-    /// It had to be rebuilt, and may go again at once.
-    Rebuilt,
+    /// It may go again at once.
+    Passing,
 }
 
 pub struct Backlog<N: Nic> {
     /// Packets that the receiver was not ready for.
-    parked: VecDeque<Waiting<Entry<N>>>,
+    parked: VecDeque<Parked<Entry<N>>>,
     /// How many of those may be sent again now.
     allowance: usize,
     retry: Backoff<50, 20_000>,
@@ -57,28 +64,44 @@ impl<N: Nic> Backlog<N> {
         self.has_parked() && self.allowance > 0
     }
 
-    /// To change in place.
-    pub fn parked(&mut self, index: usize) -> Option<&mut Waiting<Entry<N>>> {
-        self.parked.get_mut(index)
+    pub fn parked(&self, index: usize) -> Option<Waiting<Entry<N>>> {
+        self.parked.get(index).map(|parked| parked.packet)
     }
 
-    pub fn park(&mut self, io: &mut Shared<N>, ledger: &mut Ledger, packet: Waiting<Entry<N>>, why: Setback) {
+    /// Changes the request of a parked packet, or puts another in its place.
+    pub fn amend(&mut self, index: usize, request: Request, stand_in: Option<Parked<Entry<N>>>) {
+        match stand_in {
+            Some(stand_in) => self.parked[index] = stand_in,
+            None => self.parked[index].packet.request = request,
+        }
+    }
+
+    pub fn park(&mut self, io: &mut Shared<N>, ledger: &mut Ledger, packet: Parked<Entry<N>>, why: Setback) {
         self.parked.push_back(packet);
         ledger.count_waiting(&io.counters, 1);
         if why == Setback::NotReady {
-            self.allowance = 0;
-            self.retry.start(&mut io.agenda, || io.nic.now());
+            self.back_off(io);
         } else {
             self.allowance += 1;
         }
     }
 
-    pub fn unpark(&mut self, io: &mut Shared<N>, ledger: &mut Ledger) -> Option<Waiting<Entry<N>>> {
+    /// No parked packet goes until the timer or a completion.
+    pub fn back_off(&mut self, io: &mut Shared<N>) {
+        self.allowance = 0;
+        self.retry.start(&mut io.agenda, || io.nic.now());
+    }
+
+    pub fn next_needs_buffer(&self) -> bool {
+        self.parked.front().is_some_and(|parked| !parked.payload.is_empty())
+    }
+
+    pub fn unpark(&mut self, io: &mut Shared<N>, ledger: &mut Ledger) -> Option<Parked<Entry<N>>> {
         let packet = self.parked.pop_front()?;
         ledger.count_waiting(&io.counters, -1);
         self.allowance = self.allowance.saturating_sub(1);
         if self.parked.is_empty() {
-            self.allowance = 0;
+            (self.parked, self.allowance) = Default::default();
             self.retry.stop(&mut io.agenda);
         }
         Some(packet)
@@ -114,6 +137,6 @@ impl<N: Nic> Backlog<N> {
 
     #[cfg(test)]
     pub fn requests(&self) -> impl Iterator<Item = Request> {
-        self.parked.iter().chain(&self.overflow).map(|waiting| waiting.request)
+        self.parked.iter().map(|parked| &parked.packet).chain(&self.overflow).map(|waiting| waiting.request)
     }
 }

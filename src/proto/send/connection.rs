@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
-use efa_io::wqe::Destination;
+use efa_io::sq;
+use efa_io::wqe::{Destination, Remote};
 
 use super::backlog::Backlog;
 use super::line::Line;
+use super::open::{OpenEntry, past};
 use super::operation::Gate;
+use super::unanswered::{Awaited, Unanswered};
 use super::window::Window;
-use crate::proto::address::{Address, Capabilities, Identity};
+use crate::proto::address::{Address, Features, Identity};
 use crate::proto::agenda::{Agenda, Backoff, Chore, Timer};
+use crate::proto::fault::Cause;
 use crate::proto::ids::{ConnectionId, EndpointId};
 use crate::proto::nic::{AddressHandle, Nic};
 use crate::proto::request::Track;
@@ -28,13 +32,22 @@ pub enum Phase {
     Ended,
 }
 
+/// Whether the host has started anything on it. Until then a failure is no concern of the host's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Usage {
+    None,
+    /// None, and the handshake has failed.
+    Lost(Cause),
+    Some,
+}
+
 /// It changes only through methods that keep `gate` and `watched` true to the rest.
 pub struct Connection<N: Nic> {
     destination: Destination,
     window: Window,
     /// Most bytes in a message.
     max_message: u16,
-    /// What may start with no introduction. It lacks what would add to the backlog.
+    /// What may start with no closer look.
     gate: Gate,
     /// Something waits for its completions.
     watched: bool,
@@ -42,14 +55,23 @@ pub struct Connection<N: Nic> {
     /// It is among the agenda's chores.
     has_chore: bool,
     owes_noop: bool,
-    capabilities: Capabilities,
+    usage: Usage,
+    /// The host wants to hear of the peer's death, and does not yet see to that itself.
+    is_guarded: bool,
+    /// All that works between the two sides.
+    supported: Gate,
+    open_entry: Option<OpenEntry>,
+    /// Where the last RDMA that was looked at ended.
+    remote_end: Remote,
+    local_end: u64,
+    unanswered: Unanswered,
     id: ConnectionId,
     peer: Identity,
     introduction: Introduction,
     endpoints: Vec<EndpointId>,
     line: Line,
     backlog: Backlog<N>,
-    /// Pauses between checks that a peer which has not answered the handshake is still there.
+    /// Pauses between checks that a peer from which something is awaited is still there.
     reminder: Backoff<50_000, 2_000_000>,
     /// When RDMA first had to wait for the handshake.
     awaited_since: Option<Duration>,
@@ -64,7 +86,9 @@ impl<N: Nic> Connection<N> {
         peer: &Address,
         handle: N::Handle,
     ) -> Self {
-        let (own, capabilities) = (settings.address.identity, settings.address.shared_capabilities(peer));
+        let own = settings.address.identity;
+        let mut supported = Gate::from_bits_retain(settings.address.shared_capabilities(peer).bits());
+        supported.set(Gate::ATOMIC, peer.features.contains(Features::ATOMICS));
         Self {
             destination: Destination::new(handle.number(), peer.identity.qp, peer.identity.qkey),
             window: Window::default(),
@@ -74,27 +98,46 @@ impl<N: Nic> Connection<N> {
             phase: Phase::Unused,
             has_chore: false,
             // The handshake starts now, so that the first RDMA need not wait for it.
-            owes_noop: !capabilities.is_empty(),
-            capabilities,
+            owes_noop: !supported.is_empty(),
+            usage: Usage::None,
+            is_guarded: false,
+            supported: supported | Gate::SEND | Gate::BARE,
+            open_entry: None,
+            remote_end: Remote { address: 0, key: 0 },
+            local_end: 0,
+            unanswered: Unanswered::default(),
             id,
             peer: peer.identity,
-            introduction: Introduction { gid: own.gid, qkey: own.qkey, conn_sn },
+            introduction: Introduction { gid: own.gid, qkey: own.qkey, conn_sn, to: peer.identity.qkey },
             endpoints: Vec::new(),
             line: Line::default(),
             backlog: Backlog::new(id),
-            reminder: Backoff::new(Timer::Handshake(id)),
+            reminder: Backoff::new(Timer::Reminder(id)),
             awaited_since: None,
             _handle: handle,
         }
     }
 
-    fn derive(&self) -> (Gate, bool) {
-        let mut gate = Gate::empty();
-        if self.phase == Phase::Accepted {
-            gate.set(Gate::from_bits_retain(self.capabilities.bits()), self.backlog.overflow().is_none());
-            gate.set(Gate::SEND, !self.backlog.has_parked());
+    /// What may start, the window aside. It lacks what would add to the backlog.
+    fn allowed(&self) -> Gate {
+        let mut gate = if self.phase == Phase::Accepted { self.supported } else { Gate::SEND };
+        for (closed, part) in [
+            (self.backlog.overflow().is_some(), Gate::READ | Gate::WRITE),
+            (self.backlog.has_parked(), Gate::SEND),
+            (self.unanswered.is_full(), Gate::ATOMIC),
+        ] {
+            gate -= if closed { part } else { Gate::empty() };
         }
-        (gate, self.has_work_after_completion() || self.line.awaits_completion())
+        gate
+    }
+
+    fn derive(&self) -> (Gate, bool) {
+        let is_plain =
+            self.phase == Phase::Accepted && self.usage == Usage::Some && self.open_entry.is_none();
+        (
+            if is_plain { self.allowed() } else { Gate::empty() },
+            self.has_work_after_completion() || self.line.awaits_completion(),
+        )
     }
 
     fn refresh(&mut self) {
@@ -118,13 +161,12 @@ impl<N: Nic> Connection<N> {
 
     /// Whether an operation may start.
     pub fn allows(&self, gate: Gate) -> bool {
-        self.gate.contains(gate - Gate::SEND)
-            && (!gate.contains(Gate::SEND) || (!self.backlog.has_parked() && self.window.is_open()))
+        self.allowed().contains(gate) && (!gate.contains(Gate::SEND) || self.window.is_open())
     }
 
     /// Whether both sides have the kind of operation.
     pub fn supports(&self, gate: Gate) -> bool {
-        self.capabilities.contains(gate.capabilities())
+        self.supported.contains(gate)
     }
 
     #[inline(always)]
@@ -153,6 +195,106 @@ impl<N: Nic> Connection<N> {
     #[inline(always)]
     pub fn window(&mut self) -> &mut Window {
         &mut self.window
+    }
+
+    pub fn conn_sn(&self) -> u32 {
+        self.introduction.conn_sn
+    }
+
+    /// The generation that the peer has given it, or 0.
+    pub fn generation(&self) -> u16 {
+        self.window.generation()
+    }
+
+    /// Whether anything has come back from the peer or its device.
+    pub fn has_had_answer(&self) -> bool {
+        self.generation() != 0 || self.window.has_moved()
+    }
+
+    /// Notes that the host starts something. Returns the failure that has waited for that.
+    #[inline(always)]
+    pub fn note_use(&mut self) -> Option<Cause> {
+        match std::mem::replace(&mut self.usage, Usage::Some) {
+            Usage::Some => return None,
+            Usage::Lost(cause) => return Some(cause),
+            Usage::None => self.refresh(),
+        }
+        None
+    }
+
+    /// Keeps a failure for the host's first operation, unless there has been one. Returns whether it does.
+    pub fn defer_failure(&mut self, cause: Cause) -> bool {
+        if self.usage == Usage::None {
+            self.usage = Usage::Lost(cause);
+        }
+        self.usage != Usage::Some
+    }
+
+    #[inline(always)]
+    pub fn open_entry(&mut self) -> Option<&mut OpenEntry> {
+        self.open_entry.as_mut()
+    }
+
+    pub fn set_open_entry(&mut self, open: OpenEntry) {
+        debug_assert!(self.open_entry.is_none());
+        (self.open_entry, self.gate) = (Some(open), Gate::empty());
+    }
+
+    pub fn take_open_entry(&mut self) -> Option<OpenEntry> {
+        let open = self.open_entry.take()?;
+        self.remote_end = open.remote_end().unwrap_or(self.remote_end);
+        self.local_end = open.local_end().unwrap_or(self.local_end);
+        self.refresh();
+        Some(open)
+    }
+
+    /// Notes an RDMA. Returns whether it starts where the one before ended in the peer's memory.
+    pub fn note_remote_end(&mut self, start: Remote, length: u32) -> bool {
+        let before = self.open_entry.as_ref().and_then(OpenEntry::remote_end).unwrap_or(self.remote_end);
+        self.remote_end = past(start, length);
+        before == start
+    }
+
+    /// The same for the host's memory.
+    pub fn note_local_end(&mut self, range: sq::Buffer) -> bool {
+        let before = self.open_entry.as_ref().and_then(OpenEntry::local_end).unwrap_or(self.local_end);
+        self.local_end = range.address.wrapping_add(range.length.into());
+        before == range.address
+    }
+
+    #[inline(always)]
+    pub fn await_answer(&mut self, io: &mut Shared<N>, awaited: Awaited) {
+        self.unanswered.push(awaited);
+        if self.unanswered.is_full() {
+            self.refresh();
+        }
+        self.reminder.start(&mut io.agenda, || io.nic.now());
+    }
+
+    /// Notes the answer to atomic operation `number`. Returns that, if it was still awaited.
+    pub fn take_answered(&mut self, number: u32) -> Option<Awaited> {
+        let (was_full, awaited) = (self.unanswered.is_full(), self.unanswered.answer(number));
+        if was_full {
+            self.refresh();
+        }
+        awaited
+    }
+
+    pub fn abandon_atomics(&mut self, endpoint: EndpointId) -> Vec<Awaited> {
+        self.unanswered.abandon(endpoint)
+    }
+
+    #[cfg(test)]
+    pub fn awaited_atomics(&self) -> impl Iterator<Item = &Awaited> {
+        self.unanswered.awaited()
+    }
+
+    /// Starts or stops pings for the host's sake.
+    pub fn set_guarded(&mut self, io: &mut Shared<N>, is_guarded: bool) {
+        self.is_guarded = is_guarded && self.phase != Phase::Ended;
+        if self.is_guarded {
+            self.reminder.start(&mut io.agenda, || io.nic.now());
+        }
     }
 
     pub fn in_device(&self) -> usize {
@@ -216,7 +358,10 @@ impl<N: Nic> Connection<N> {
         if awaited {
             self.phase = Phase::Accepted;
             self.window.set_generation(generation);
-            self.reminder.stop(agenda);
+            if !self.is_guarded {
+                self.reminder.stop(agenda);
+                self.reminder.reset();
+            }
             self.refresh();
         }
         awaited
@@ -226,20 +371,26 @@ impl<N: Nic> Connection<N> {
     pub fn await_handshake(&mut self, io: &mut Shared<N>) -> bool {
         let is_news = self.phase != Phase::Accepted && !self.reminder.is_running();
         if is_news {
-            let now = io.nic.now();
-            self.awaited_since.get_or_insert(now);
-            self.reminder.start(&mut io.agenda, || now);
+            self.owes_noop |= self.phase == Phase::Unused;
+            self.reminder.start(&mut io.agenda, || io.nic.now());
+        }
+        if self.phase != Phase::Accepted {
+            self.awaited_since.get_or_insert_with(|| io.nic.now());
         }
         is_news
     }
 
-    /// The handshake is still unanswered. Returns for how long operations have waited.
-    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Duration {
+    /// Unless nothing is awaited any more, returns for how long operations have waited for the handshake.
+    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Option<Duration> {
         self.reminder.expire();
-        if self.line.has_sleepers() {
+        let is_accepted = self.phase == Phase::Accepted;
+        if self.is_guarded || self.unanswered.len() > 0 || (!is_accepted && self.line.has_sleepers()) {
             self.reminder.start(agenda, || now);
+        } else if is_accepted {
+            self.reminder.reset();
+            return None;
         }
-        now - self.awaited_since.unwrap_or(now)
+        Some(now - self.awaited_since.filter(|_| !is_accepted).unwrap_or(now))
     }
 
     /// Asks that some packet go to the peer, so that its loss shows.

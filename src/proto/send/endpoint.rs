@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::call::Call;
 use super::flush::Flushes;
+use super::line::{Line, Ticket};
 use super::operation::Need;
-use crate::proto::agenda::{Agenda, Event};
-use crate::proto::fault::{Error, Status};
+use crate::proto::agenda::Agenda;
+use crate::proto::fault::{Cause, Error, Status};
 use crate::proto::ids::{ConnectionId, EndpointId, Token};
 use crate::proto::request::{Claim, Request, Track};
 use crate::proto::shared::Doorbell;
@@ -19,15 +21,13 @@ bitflags::bitflags! {
     struct Flags: u8 {
         /// It has pending requests.
         const PENDING = 1 << 0;
-        /// It is in its connection's line.
-        const LISTED = 1 << 1;
         /// One of its pending requests is running.
-        const TURN = 1 << 2;
+        const TURN = 1 << 1;
         /// That request has started an operation.
-        const SPENT = 1 << 3;
+        const SPENT = 1 << 2;
         /// Nothing may start until its operations have completed.
-        const FENCED = 1 << 4;
-        const FAILED = 1 << 5;
+        const FENCED = 1 << 3;
+        const FAILED = 1 << 4;
     }
 }
 
@@ -46,8 +46,8 @@ pub struct Endpoint {
     error: Error,
     /// Its place among its connection's endpoints.
     position: u32,
-    /// Its entries among the agenda's events.
-    events: u32,
+    /// The failure that the host has yet to be told of, and whether another endpoint tells it too.
+    untold: Option<(Cause, bool)>,
     /// Boxed, to keep an endpoint that never waits small.
     queues: Option<Box<Queues>>,
     /// The host's own name for it.
@@ -57,7 +57,12 @@ pub struct Endpoint {
 #[derive(Default)]
 struct Queues {
     pending: VecDeque<Token>,
+    /// Its place in its connection's line.
+    ticket: Option<Ticket>,
+    /// How many fences the interface had seen when the last pending request came.
+    fences_seen: u32,
     flushes: Flushes,
+    calls: VecDeque<Call>,
 }
 
 /// What it is, and how it stands.
@@ -72,7 +77,7 @@ impl Endpoint {
             wants: Need::ANY,
             error: Error::Canceled,
             position,
-            events: 0,
+            untold: None,
             queues: None,
             context,
         }
@@ -101,8 +106,14 @@ impl Endpoint {
         self.flags.is_empty()
     }
 
+    pub fn has_failed(&self) -> bool {
+        self.flags.contains(Flags::FAILED)
+    }
+
+    /// What its operations are refused with. They only wait until the host knows of the failure,
+    /// since a host need not expect an error before its error callback.
     pub fn status(&self) -> Status {
-        if self.flags.contains(Flags::FAILED) { Err(self.error) } else { Ok(()) }
+        if self.has_failed() && self.untold.is_none() { Err(self.error) } else { Ok(()) }
     }
 
     /// How its abandoned operations end.
@@ -111,23 +122,23 @@ impl Endpoint {
     }
 
     /// For the scheduler alone, which counts the working endpoints that have pending requests.
-    pub(super) fn set_failed(&mut self, error: Error) {
+    pub(super) fn set_failed(&mut self, cause: Cause, repeat: bool) {
         self.flags.insert(Flags::FAILED);
-        self.error = error;
+        (self.error, self.untold) = (cause.error(), Some((cause, repeat)));
     }
 
-    pub fn queue_event(&mut self, agenda: &mut Agenda, event: Event) {
-        self.events += 1;
-        agenda.push_event(event);
+    pub fn take_untold(&mut self) -> Option<(Cause, bool)> {
+        self.untold.take()
+    }
+
+    pub fn queue_call(&mut self, agenda: &mut Agenda, id: EndpointId, call: Call) {
+        self.queues().calls.push_back(call);
+        agenda.push_caller(id);
     }
 
     #[inline(always)]
-    pub fn note_event_taken(&mut self) {
-        self.events -= 1;
-    }
-
-    pub fn has_events(&self) -> bool {
-        self.events > 0
+    pub fn take_call(&mut self) -> Option<Call> {
+        self.queues.as_mut()?.calls.pop_front()
     }
 
     fn queues(&mut self) -> &mut Queues {
@@ -151,7 +162,9 @@ impl Endpoint {
 
     /// Whether its operations have ended, and their callbacks have run.
     pub fn is_idle(&self) -> bool {
-        !self.has_operations() && !self.has_events()
+        !self.has_operations()
+            && self.untold.is_none()
+            && self.queues.as_ref().is_none_or(|it| it.calls.is_empty())
     }
 
     #[inline(always)]
@@ -183,7 +196,7 @@ impl Endpoint {
         while let Some((token, status)) =
             self.queues.as_mut().and_then(|queues| queues.flushes.pop_finished())
         {
-            self.queue_event(agenda, Event::Complete(id, token, status));
+            self.queue_call(agenda, id, Call::Complete(token, status));
         }
         let lifted = self.outstanding == 0 && self.is_fenced();
         self.flags.set(Flags::FENCED, self.is_fenced() && !lifted);
@@ -205,7 +218,7 @@ impl Endpoint {
     ) {
         let (Some(completion), outstanding) = (completion, self.outstanding) else { return };
         if outstanding == 0 {
-            return self.queue_event(agenda, Event::Complete(id, completion, status));
+            return self.queue_call(agenda, id, Call::Complete(completion, status));
         }
         self.epoch = self.epoch.wrapping_add(1);
         self.watched = true;
@@ -300,9 +313,19 @@ impl Endpoint {
         }
     }
 
+    /// `fences` is how many the interface has seen, here and below. One that came since the last
+    /// request goes behind that one now, which spares each fence a visit to every endpoint.
     #[inline(always)]
-    pub(super) fn push_pending(&mut self, request: Token) {
-        self.queues().pending.push_back(request);
+    pub(super) fn push_pending(&mut self, request: Token, fences: u32) {
+        let follows_another = self.flags.intersects(Flags::PENDING | Flags::TURN);
+        let queues = self.queues();
+        if std::mem::replace(&mut queues.fences_seen, fences) != fences
+            && follows_another
+            && queues.pending.back() != Some(&FENCE)
+        {
+            queues.pending.push_back(FENCE);
+        }
+        queues.pending.push_back(request);
         self.flags.insert(Flags::PENDING);
     }
 
@@ -319,16 +342,15 @@ impl Endpoint {
         self.pop_pending()
     }
 
+    /// Whether a fence follows the request that has just run.
     #[inline(always)]
-    pub fn is_fence_next(&self) -> bool {
-        self.queues.as_ref().is_some_and(|queues| queues.pending.front() == Some(&FENCE))
+    pub(super) fn is_fence_next(&self, fences: u32) -> bool {
+        self.queues
+            .as_ref()
+            .is_some_and(|it| it.pending.front().map_or(it.fences_seen != fences, |&next| next == FENCE))
     }
 
-    pub fn has_queued_fence(&self) -> bool {
-        self.queues.as_ref().is_some_and(|queues| queues.pending.contains(&FENCE))
-    }
-
-    /// Raises the fence that has come to the front.
+    /// Raises that fence.
     pub(super) fn raise_fence(&mut self) {
         self.pop_pending();
         self.fence_outstanding();
@@ -344,31 +366,33 @@ impl Endpoint {
         Some(request)
     }
 
-    /// Takes all, oldest first. A fence among them is raised.
-    pub(super) fn take_pending(&mut self) -> VecDeque<Token> {
-        let mut pending = self.queues.as_mut().map(|it| std::mem::take(&mut it.pending)).unwrap_or_default();
-        self.flags.remove(Flags::PENDING);
-        if pending.contains(&FENCE) {
+    /// Takes all, oldest first. A fence among or behind them is raised.
+    pub(super) fn take_pending(&mut self, fences: u32) -> VecDeque<Token> {
+        let Some(queues) = self.queues.as_mut().filter(|it| !it.pending.is_empty()) else {
+            return VecDeque::new();
+        };
+        let mut pending = std::mem::take(&mut queues.pending);
+        if queues.fences_seen != fences || pending.contains(&FENCE) {
             pending.retain(|&request| request != FENCE);
             self.fence_outstanding();
         }
+        self.flags.remove(Flags::PENDING);
         pending
     }
 
-    /// Notes that it joins its connection's line, if it should. Returns whether it does.
-    pub(super) fn join_line(&mut self) -> bool {
-        let joins = self.flags & (Flags::PENDING | Flags::LISTED | Flags::TURN) == Flags::PENDING;
+    /// Joins its connection's line, if it has requests that wait for a turn. Returns whether it does.
+    pub(super) fn join_line(&mut self, id: EndpointId, line: &mut Line) -> bool {
+        let joins = self.has_pending() && !self.has_turn() && self.queues().ticket.is_none();
         if joins {
-            self.flags.insert(Flags::LISTED);
+            self.queues().ticket = Some(line.push(id));
         }
         joins
     }
 
-    /// Returns whether it was in that line.
-    pub(super) fn leave_line(&mut self) -> bool {
-        let listed = self.flags.contains(Flags::LISTED);
-        self.flags.remove(Flags::LISTED);
-        listed
+    pub(super) fn leave_line(&mut self, line: &mut Line) {
+        if let Some(ticket) = self.queues.as_mut().and_then(|queues| queues.ticket.take()) {
+            line.remove(ticket);
+        }
     }
 
     pub(super) fn set_turn(&mut self, has_turn: bool) {
@@ -378,9 +402,18 @@ impl Endpoint {
 
     /// Takes what the rest of the sender knows of it. Returns how many requests are pending.
     #[cfg(test)]
-    pub fn assert_consistent(&self, operations: usize, events: usize, listed: bool) -> usize {
-        assert_eq!((self.outstanding as usize, self.events as usize), (operations, events));
-        assert_eq!((self.watched, self.flags.contains(Flags::LISTED)), (self.has_watchers(), listed));
+    pub fn assert_consistent(
+        &self,
+        id: EndpointId,
+        operations: usize,
+        agenda: &Agenda,
+        line: &Line,
+    ) -> usize {
+        assert_eq!((self.outstanding as usize, self.watched), (operations, self.has_watchers()));
+        let calls = self.queues.as_ref().map_or(0, |queues| queues.calls.len());
+        assert!(calls <= agenda.callers().iter().filter(|&&caller| caller == id).count());
+        let ticket = self.queues.as_ref().and_then(|queues| queues.ticket);
+        let listed = ticket.inspect(|&ticket| assert_eq!(line.holder(ticket), Some(id))).is_some();
         assert!(!self.is_backlogged() || listed || self.is_fenced(), "pending requests are forgotten");
         let pending =
             self.queues.iter().inspect(|it| it.flushes.assert_consistent()).flat_map(|it| &it.pending);

@@ -11,12 +11,14 @@ pub struct Ledger {
     waiting: usize,
     /// Requests, there or in slots, that nobody waits for.
     unclaimed: usize,
+    /// Atomic operations whose answer an endpoint waits for.
+    unanswered: usize,
 }
 
 impl Ledger {
     /// What a flush waits for, given the sender's requests in slots.
     pub fn unflushed(&self, in_slots: usize) -> usize {
-        in_slots + self.waiting - self.unclaimed
+        in_slots + self.waiting - self.unclaimed + self.unanswered
     }
 
     /// For backlogs alone.
@@ -25,7 +27,12 @@ impl Ledger {
         counters.backlog.add(change as i64);
     }
 
-    /// The request for a connection's own packet.
+    #[inline(always)]
+    pub fn count_unanswered(&mut self, change: isize) {
+        self.unanswered = self.unanswered.wrapping_add_signed(change);
+    }
+
+    /// The request for a packet that no endpoint waits for.
     pub fn control_request(&mut self, connection: ConnectionId, track: Track) -> Request {
         self.unclaimed += 1;
         Request::bare(connection, track, Claim::Unclaimed)

@@ -1,41 +1,43 @@
 //! A connection's endpoints that have pending requests, in the order of their turns.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 use crate::proto::ids::EndpointId;
 
+/// A place in a line. By it an endpoint leaves from the middle, without a search.
+pub type Ticket = u64;
+
 #[derive(Default)]
 pub struct Line {
-    waiters: VecDeque<EndpointId>,
+    waiters: BTreeMap<Ticket, EndpointId>,
     /// Those that wait for the peer, and so take no turn.
-    sleepers: VecDeque<EndpointId>,
+    sleepers: BTreeMap<Ticket, EndpointId>,
+    last_ticket: Ticket,
     /// The connection is among the scheduler's runnable ones.
     scheduled: bool,
 }
 
 impl Line {
     pub fn first(&self) -> Option<EndpointId> {
-        self.waiters.front().copied()
+        self.waiters.first_key_value().map(|(_, &id)| id)
     }
 
-    pub fn push(&mut self, id: EndpointId) {
-        self.waiters.push_back(id);
+    pub fn has_waiters(&self) -> bool {
+        !self.waiters.is_empty()
     }
 
-    pub fn pop(&mut self) {
-        self.waiters.pop_front();
+    pub fn push(&mut self, id: EndpointId) -> Ticket {
+        self.last_ticket += 1;
+        self.waiters.insert(self.last_ticket, id);
+        self.last_ticket
     }
 
-    pub fn remove(&mut self, id: EndpointId) {
-        for list in [&mut self.waiters, &mut self.sleepers] {
-            if let Some(position) = list.iter().position(|&other| other == id) {
-                list.remove(position);
-            }
-        }
+    pub fn remove(&mut self, ticket: Ticket) {
+        self.waiters.remove(&ticket).or_else(|| self.sleepers.remove(&ticket));
     }
 
     pub fn put_first_to_sleep(&mut self) {
-        self.sleepers.extend(self.waiters.pop_front());
+        self.sleepers.extend(self.waiters.pop_first());
     }
 
     pub fn has_sleepers(&self) -> bool {
@@ -43,7 +45,10 @@ impl Line {
     }
 
     pub fn wake_sleepers(&mut self) {
-        self.waiters.append(&mut self.sleepers);
+        if self.sleepers.len() > self.waiters.len() {
+            std::mem::swap(&mut self.sleepers, &mut self.waiters);
+        }
+        self.waiters.extend(std::iter::from_fn(|| self.sleepers.pop_first()));
     }
 
     pub fn is_scheduled(&self) -> bool {
@@ -57,11 +62,27 @@ impl Line {
 
     /// Whether only a completion on the connection gets some endpoint going again.
     pub fn awaits_completion(&self) -> bool {
-        self.has_sleepers() || (!self.scheduled && !self.waiters.is_empty())
+        self.has_sleepers() || (!self.scheduled && self.has_waiters())
     }
 
     #[cfg(test)]
-    pub fn contains(&self, id: EndpointId) -> bool {
-        self.waiters.contains(&id) || self.sleepers.contains(&id)
+    pub fn holder(&self, ticket: Ticket) -> Option<EndpointId> {
+        self.waiters.get(&ticket).or(self.sleepers.get(&ticket)).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sleeper_keeps_its_place_and_anyone_can_leave() {
+        let mut line = Line::default();
+        let tickets = [0, 1, 2].map(|index| line.push(EndpointId(index)));
+        line.put_first_to_sleep();
+        line.remove(tickets[1]);
+        assert_eq!(line.first(), Some(EndpointId(2)));
+        line.wake_sleepers();
+        assert_eq!((line.first(), line.has_sleepers()), (Some(EndpointId(0)), false));
     }
 }

@@ -6,29 +6,38 @@
 
 mod backlog;
 mod buffers;
-mod bundle;
+mod call;
 mod connection;
 mod endpoint;
 mod flush;
 mod ledger;
 mod line;
+mod open;
 mod operation;
+mod pace;
 mod scheduler;
 mod share;
+mod spans;
 mod steps;
 mod table;
+mod unanswered;
 mod window;
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use self::buffers::TxPool;
-use self::bundle::Bundle;
+pub(super) use self::call::Call;
+pub use self::call::Prior;
 use self::ledger::Ledger;
 pub(super) use self::operation::Completed;
-pub use self::operation::{Dispatched, Fetch, Fetched, Flushed, Refusal, Reservation, Transfer};
+pub use self::operation::{Dispatched, Fetch, Fetched, Flushed, Framed, Refusal, Reservation, Transfer};
+use self::pace::Pace;
 use self::scheduler::Scheduler;
 use self::share::Shares;
+use self::spans::Spans;
 use self::table::{Connections, Endpoints};
+use super::ids::ConnectionId;
 use super::nic::Nic;
 use super::settings::Settings;
 
@@ -39,8 +48,10 @@ pub(super) struct Sender<N: Nic> {
     buffers: TxPool<N::Buffer>,
     scheduler: Scheduler,
     ledger: Ledger,
-    /// The packet that the endpoint whose turn it is adds short messages to.
-    bundle: Option<Bundle>,
+    pace: Pace,
+    /// The connections that have an open entry, oldest first.
+    open_entries: VecDeque<ConnectionId>,
+    spans: Spans,
     /// Where the data of each slot's read goes, if it is a fetch.
     fetches: Box<[Fetch]>,
     /// The earliest time to check on all peers again.
@@ -52,13 +63,15 @@ impl<N: Nic> Sender<N> {
     /// Allocates the first buffers.
     pub fn new(nic: &mut N, settings: &Settings) -> Result<Self, N::Error> {
         Ok(Self {
-            shares: Shares::new(settings),
+            shares: Shares::new(settings.send_depth),
             endpoints: Endpoints::default(),
             connections: Connections::new(),
-            buffers: TxPool::new(nic, settings.send_buffers)?,
+            buffers: TxPool::new(nic, settings.send_buffers, settings.send_depth)?,
             scheduler: Scheduler::new(),
             ledger: Ledger::default(),
-            bundle: None,
+            pace: Pace::new(settings.join),
+            open_entries: VecDeque::new(),
+            spans: Spans::default(),
             fetches: vec![Fetch::default(); settings.send_depth.into()].into(),
             next_check: Duration::ZERO,
             settings: settings.clone(),

@@ -4,9 +4,8 @@ use efa_io::sq;
 use efa_io::wqe::{Rdma, Remote};
 
 use super::buffers::TxBuffer;
-use crate::proto::address::Capabilities;
 use crate::proto::fault::Error;
-use crate::proto::ids::{ConnectionId, Token};
+use crate::proto::ids::{ConnectionId, EndpointId, Token};
 use crate::proto::shared::Doorbell;
 use crate::proto::slots::Slot;
 use crate::proto::wire::Header;
@@ -53,6 +52,17 @@ pub struct Transfer {
     pub remote: Remote,
 }
 
+/// A message of three parts, the first and last of which are copied.
+#[derive(Clone, Copy, Debug)]
+pub struct Framed<'a> {
+    /// Its start.
+    pub header: &'a [u8],
+    /// The host's memory, which only the device reads.
+    pub data: sq::Buffer,
+    /// Its end.
+    pub footer: &'a [u8],
+}
+
 /// What the host does with the data of a buffered read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Fetch {
@@ -84,6 +94,7 @@ pub struct Reservation {
     pub(super) slot: Slot,
     pub(super) buffer: TxBuffer,
     pub(super) connection: ConnectionId,
+    pub(super) endpoint: EndpointId,
     /// The packet's number, if it is a send.
     pub(super) header: Header,
     pub(super) doorbell: Doorbell,
@@ -95,13 +106,11 @@ bitflags::bitflags! {
     pub struct Gate: u8 {
         const READ = Rdma::Read as u8;
         const WRITE = Rdma::Write as u8;
+        /// Any numbered packet.
         const SEND = 1 << 2;
-    }
-}
-
-impl Gate {
-    pub fn capabilities(self) -> Capabilities {
-        Capabilities::from_bits_truncate(self.bits())
+        /// One that has no room for an introduction.
+        const BARE = 1 << 3;
+        const ATOMIC = 1 << 4;
     }
 }
 
@@ -111,19 +120,29 @@ pub struct Need {
     /// What the connection must be open for.
     pub gate: Gate,
     pub buffer: bool,
+    /// It may yet join the connection's open entry, which so stays open.
+    pub may_join: bool,
 }
 
 impl Need {
     /// The least that any operation takes.
-    pub const ANY: Self = Self { gate: Gate::empty(), buffer: false };
+    pub const ANY: Self = Self { gate: Gate::empty(), buffer: false, may_join: false };
     /// A packet that fits its entry whether or not it has an introduction.
     pub const NOOP: Self = Self { gate: Gate::SEND, ..Self::ANY };
     /// Any other packet.
     pub const PACKET: Self = Self { buffer: true, ..Self::NOOP };
+    /// A message in two packets.
+    pub const SPLIT: Self = Self { gate: Gate::SEND.union(Gate::BARE), ..Self::PACKET };
+    pub const ATOMIC: Self = Self { gate: Gate::SEND.union(Gate::ATOMIC), ..Self::ANY };
 
     #[inline(always)]
     pub fn rdma(direction: Rdma, buffer: bool) -> Self {
-        Self { gate: Gate::from_bits_retain(direction as u8), buffer }
+        Self { gate: Gate::from_bits_retain(direction as u8), buffer, may_join: false }
+    }
+
+    #[inline(always)]
+    pub fn joining(self) -> Self {
+        Self { may_join: true, ..self }
     }
 
     /// Whether it can start only once the peer has accepted the connection.
@@ -137,7 +156,7 @@ impl Need {
 pub enum Wait {
     /// The completion of its endpoint's earlier operations.
     Fence,
-    /// The handshake, the window, a receiver that was not ready, or the rest of a scatter-gather list.
+    /// The handshake, the window, a receiver that was not ready, its answers, or the rest of a scatter-gather list.
     Peer,
     /// A completion on its connection, which has its share of the slots.
     Share,

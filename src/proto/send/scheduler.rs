@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::line::Line;
 use super::operation::{Dispatched, Need};
-use crate::proto::fault::Error;
+use crate::proto::fault::Cause;
 use crate::proto::ids::{ConnectionId, EndpointId, Token};
 use crate::proto::nic::Nic;
 use crate::proto::shared::Shared;
@@ -34,13 +34,15 @@ pub struct Scheduler {
     turn: Turn,
     /// Working endpoints with pending requests.
     backlogged: usize,
+    /// How many fences the interface has seen.
+    fences: u32,
 }
 
 /// Who waits, and in which order.
 impl Scheduler {
     pub fn new() -> Self {
         let turn = Turn { endpoint: EndpointId::NONE, free_slots: 0, requests: 0 };
-        Self { runnable: VecDeque::new(), turn, backlogged: 0 }
+        Self { runnable: VecDeque::new(), turn, backlogged: 0, fences: 0 }
     }
 
     pub fn backlogged(&self) -> usize {
@@ -66,30 +68,34 @@ impl Scheduler {
 
     #[inline(always)]
     pub fn add<N: Nic>(&mut self, io: &Shared<N>, endpoint: &mut Endpoint, request: Token) {
+        let fences = self.fences;
         if endpoint.has_pending() {
-            endpoint.push_pending(request);
+            endpoint.push_pending(request, fences);
         } else {
-            self.change(endpoint, |endpoint| endpoint.push_pending(request));
+            self.change(endpoint, |endpoint| endpoint.push_pending(request, fences));
         }
         io.counters.backlog.add(1);
     }
 
-    pub fn fail(&mut self, endpoint: &mut Endpoint, error: Error) {
-        self.change(endpoint, |endpoint| endpoint.set_failed(error));
+    pub fn fail(&mut self, endpoint: &mut Endpoint, cause: Cause, repeat: bool) {
+        self.change(endpoint, |endpoint| endpoint.set_failed(cause, repeat));
+    }
+
+    /// Puts a fence behind the pending requests of every endpoint.
+    pub fn fence_all(&mut self) {
+        self.fences = self.fences.wrapping_add(1);
     }
 
     /// Takes all pending requests off the endpoint, oldest first.
     pub fn purge<N: Nic>(
         &mut self,
         io: &Shared<N>,
-        id: EndpointId,
         endpoint: &mut Endpoint,
         connection: &mut Connection<N>,
     ) -> VecDeque<Token> {
-        if endpoint.leave_line() {
-            connection.change_line(|line| line.remove(id));
-        }
-        let pending = self.change(endpoint, Endpoint::take_pending);
+        self.skip_endpoint(endpoint, connection);
+        let fences = self.fences;
+        let pending = self.change(endpoint, |endpoint| endpoint.take_pending(fences));
         io.counters.backlog.add(-(pending.len() as i64));
         pending
     }
@@ -102,8 +108,7 @@ impl Scheduler {
         endpoint: &mut Endpoint,
         connection: &mut Connection<N>,
     ) {
-        if endpoint.join_line() {
-            connection.change_line(|line| line.push(id));
+        if connection.change_line(|line| endpoint.join_line(id, line)) {
             self.make_runnable(io, connection);
         }
     }
@@ -115,7 +120,7 @@ impl Scheduler {
     }
 
     pub fn make_runnable<N: Nic>(&mut self, io: &mut Shared<N>, connection: &mut Connection<N>) {
-        if connection.line().first().is_some() {
+        if connection.line().has_waiters() {
             if !connection.change_line(|line| line.set_scheduled(true)) {
                 self.runnable.push_back(connection.id());
             }
@@ -130,10 +135,9 @@ impl Scheduler {
         connection.change_line(|line| line.set_scheduled(false));
     }
 
-    /// Its first endpoint leaves the line.
+    /// The endpoint leaves the line, if it is in it.
     pub fn skip_endpoint<N: Nic>(&mut self, endpoint: &mut Endpoint, connection: &mut Connection<N>) {
-        connection.change_line(Line::pop);
-        endpoint.leave_line();
+        connection.change_line(|line| endpoint.leave_line(line));
     }
 
     /// Its first endpoint waits for the peer.
@@ -170,7 +174,7 @@ impl Scheduler {
         connection: &mut Connection<N>,
     ) -> Option<Token> {
         self.skip_endpoint(endpoint, connection);
-        if connection.line().first().is_some() {
+        if connection.line().has_waiters() {
             self.runnable.rotate_left(1);
         } else {
             self.skip_connection(connection);
@@ -180,8 +184,8 @@ impl Scheduler {
         self.next_request(io, endpoint)
     }
 
-    /// Takes the answer of a request. Returns whether the turn goes on. With `has_bundle` the next
-    /// message needs no slot.
+    /// Takes the answer of a request. Returns whether the turn goes on. With `has_open_entry` the next
+    /// operation may need no slot.
     #[inline(always)]
     pub fn take_answer<N: Nic>(
         &mut self,
@@ -189,7 +193,7 @@ impl Scheduler {
         endpoint: &mut Endpoint,
         request: Token,
         answer: Dispatched,
-        has_bundle: bool,
+        has_open_entry: bool,
     ) -> bool {
         self.turn.requests += 1;
         if answer != Dispatched::Done {
@@ -201,8 +205,13 @@ impl Scheduler {
             }
         }
         let free = io.slots.free();
-        (has_bundle || (free > 0 && self.turn.free_slots < free + TURN_ENTRIES))
+        (has_open_entry || (free > 0 && self.turn.free_slots < free + TURN_ENTRIES))
             && self.turn.requests < TURN_REQUESTS
+    }
+
+    #[inline(always)]
+    pub fn is_fence_next(&self, endpoint: &Endpoint) -> bool {
+        endpoint.is_fence_next(self.fences)
     }
 
     pub fn raise_fence(&mut self, endpoint: &mut Endpoint) {
@@ -214,7 +223,7 @@ impl Scheduler {
     pub fn next_request<N: Nic>(&mut self, io: &Shared<N>, endpoint: &mut Endpoint) -> Option<Token> {
         io.counters.backlog.add(-1);
         let request = endpoint.next_request();
-        if !endpoint.has_pending() && endpoint.status().is_ok() {
+        if !endpoint.has_pending() && !endpoint.has_failed() {
             self.backlogged -= 1;
         }
         request

@@ -1,6 +1,8 @@
 //! How the slots are shared among connections, and the fence that holds all of them back.
-
-use crate::proto::settings::Settings;
+//!
+//! A request cannot be taken back from the device, so a dead or stalled peer keeps its slots. Half
+//! of the slots are therefore only for connections that hold none. Of the other half a connection
+//! gets fewer than remain free, so each that gets stuck leaves as many as it takes.
 
 pub struct Shares {
     /// Free slots above which an operation needs no closer look.
@@ -8,17 +10,11 @@ pub struct Shares {
     /// Nothing may start until all earlier operations have completed.
     fenced: bool,
     depth: usize,
-    finite_retry: bool,
 }
 
 impl Shares {
-    pub fn new(settings: &Settings) -> Self {
-        let mut shares = Self {
-            threshold: 0,
-            fenced: false,
-            depth: settings.send_depth.into(),
-            finite_retry: settings.finite_retry,
-        };
+    pub fn new(depth: u16) -> Self {
+        let mut shares = Self { threshold: 0, fenced: false, depth: depth.into() };
         shares.set_fenced(false);
         shares
     }
@@ -29,11 +25,9 @@ impl Shares {
         free > self.threshold
     }
 
-    /// A request cannot be taken back from the device, so a peer that is dead, or not ready on a
-    /// device that retries forever, keeps its slots. Each share shrinks with the free slots, which
-    /// leaves some for the others.
-    pub fn is_used_up(&self, held: usize, free: usize, connections: usize) -> bool {
-        if self.finite_retry { connections > 1 && held >= 4 * free } else { 2 * held >= free }
+    /// Whether a connection that holds `held` slots has to wait for one of its own.
+    pub fn is_used_up(&self, held: usize, free: usize) -> bool {
+        held > 0 && held + self.depth / 2 >= free
     }
 
     /// The slots that are left to pending requests while any wait for some.
@@ -47,10 +41,31 @@ impl Shares {
 
     pub fn set_fenced(&mut self, fenced: bool) {
         self.fenced = fenced;
-        self.threshold = match (fenced, self.finite_retry) {
-            (true, _) => self.depth,
-            (false, true) => self.depth / 4,
-            (false, false) => self.depth * 2 / 3,
+        self.threshold = if fenced { self.depth } else { (self.depth + self.depth / 2) / 2 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What each of a row of peers gets, if none of them ever gives a slot back.
+    fn greedy_peers(depth: u16) -> Vec<usize> {
+        let (shares, mut free) = (Shares::new(depth), usize::from(depth));
+        let take = || {
+            let held = (0..=free).find(|&held| held == free || shares.is_used_up(held, free - held))?;
+            assert!(!shares.is_ample(free - held), "the fast path would go past a share");
+            free -= held;
+            Some(held).filter(|&held| held > 0)
         };
+        std::iter::from_fn(take).collect()
+    }
+
+    #[test]
+    fn a_lone_peer_gets_a_quarter_and_half_as_many_peers_as_slots_get_one() {
+        assert_eq!(greedy_peers(2048)[..3], [512, 256, 128]);
+        for depth in [1, 2, 3, 5, 16, 100, 2048] {
+            assert!(greedy_peers(depth).len() > usize::from(depth) / 2);
+        }
     }
 }

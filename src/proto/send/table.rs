@@ -1,5 +1,6 @@
 //! The endpoints and the connections, by id.
 
+use std::collections::hash_map::Entry;
 use std::ops::{Index, IndexMut};
 
 use rustc_hash::FxHashMap;
@@ -7,7 +8,7 @@ use slab::Slab;
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
-use crate::proto::address::{Address, Identity};
+use crate::proto::address::{Address, Gid, Identity};
 use crate::proto::agenda::Chore;
 use crate::proto::ids::{ConnectionId, EndpointId};
 use crate::proto::nic::Nic;
@@ -28,8 +29,9 @@ impl Endpoints {
         self.0.get_mut(id.index())
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (EndpointId, &mut Endpoint)> {
-        self.0.iter_mut().map(|(index, endpoint)| (EndpointId(index as u32), endpoint))
+    #[cfg(test)]
+    pub fn ids(&self) -> Vec<EndpointId> {
+        self.0.iter().map(|(index, _)| EndpointId(index as u32)).collect()
     }
 
     pub fn insert<N: Nic>(&mut self, connection: &mut Connection<N>, context: usize) -> EndpointId {
@@ -65,16 +67,24 @@ impl IndexMut<EndpointId> for Endpoints {
 
 pub struct Connections<N: Nic> {
     all: Slab<Connection<N>>,
-    /// The connection to each peer, until it ends.
-    by_peer: FxHashMap<Identity, ConnectionId>,
+    /// Those that have not ended, oldest first. A queue pair number can have had several owners.
+    by_queue_pair: FxHashMap<(Gid, u16), Vec<ConnectionId>>,
+    /// The same by `conn_sn`.
+    by_number: FxHashMap<u32, ConnectionId>,
     next_conn_sn: u32,
 }
 
 impl<N: Nic> Connections<N> {
     pub fn new() -> Self {
-        Self { all: Slab::new(), by_peer: FxHashMap::default(), next_conn_sn: 0 }
+        Self {
+            all: Slab::new(),
+            by_queue_pair: FxHashMap::default(),
+            by_number: FxHashMap::default(),
+            next_conn_sn: 0,
+        }
     }
 
+    #[cfg(test)]
     pub fn len(&self) -> usize {
         self.all.len()
     }
@@ -89,13 +99,19 @@ impl<N: Nic> Connections<N> {
         self.all.get_mut(id as usize)
     }
 
-    pub fn find(&self, peer: &Identity) -> Option<ConnectionId> {
-        self.by_peer.get(peer).copied()
+    #[inline(always)]
+    pub fn find_by_number(&self, conn_sn: u32) -> Option<ConnectionId> {
+        self.by_number.get(&conn_sn).copied()
+    }
+
+    /// Those to any owner of the queue pair number of `peer`, oldest first.
+    pub fn siblings(&self, peer: &Identity) -> &[ConnectionId] {
+        self.by_queue_pair.get(&(peer.gid, peer.qp)).map_or(&[], Vec::as_slice)
     }
 
     /// Those that have not ended.
     pub fn open(&self) -> Vec<ConnectionId> {
-        self.by_peer.values().copied().collect()
+        self.by_number.values().copied().collect()
     }
 
     /// The connection to `peer`, made if there is none.
@@ -106,11 +122,15 @@ impl<N: Nic> Connections<N> {
         peer: &Address,
         handle: N::Handle,
     ) -> &mut Connection<N> {
-        let id = *self.by_peer.entry(peer.identity).or_insert_with(|| {
+        let known =
+            self.siblings(&peer.identity).iter().copied().find(|&id| self[id].peer() == peer.identity);
+        let id = known.unwrap_or_else(|| {
             let id = self.all.vacant_key() as ConnectionId;
             let mut connection = Connection::new(id, self.next_conn_sn, settings, peer, handle);
             connection.queue_chore(&mut io.agenda);
             self.all.insert(connection);
+            self.by_queue_pair.entry((peer.identity.gid, peer.identity.qp)).or_default().push(id);
+            self.by_number.insert(self.next_conn_sn, id);
             self.next_conn_sn = self.next_conn_sn.wrapping_add(1);
             io.counters.connections.add(1);
             id
@@ -120,8 +140,17 @@ impl<N: Nic> Connections<N> {
 
     /// A later endpoint to the peer starts a new connection.
     pub fn end(&mut self, io: &mut Shared<N>, id: ConnectionId) {
-        if self[id].end(&mut io.agenda) {
-            self.by_peer.remove(&self[id].peer());
+        if !self[id].end(&mut io.agenda) {
+            return;
+        }
+        self.by_number.remove(&self[id].conn_sn());
+        if let Entry::Occupied(mut siblings) =
+            self.by_queue_pair.entry((self[id].peer().gid, self[id].peer().qp))
+        {
+            siblings.get_mut().retain(|&other| other != id);
+            if siblings.get().is_empty() {
+                siblings.remove();
+            }
         }
     }
 

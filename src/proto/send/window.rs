@@ -36,6 +36,30 @@ impl Window {
         (header, track)
     }
 
+    /// Takes back the number of `header`, which must be the last one taken.
+    pub fn unnumber(&mut self, header: Header) {
+        debug_assert!(self.is_last(header));
+        self.next = header;
+    }
+
+    pub fn is_last(&self, header: Header) -> bool {
+        header.next() == self.next
+    }
+
+    /// Whether the packet after the next one would start a half.
+    pub fn is_at_end_of_half(&self) -> bool {
+        self.next.next().sequence().is_multiple_of(HALF_WINDOW)
+    }
+
+    /// Whether some packet has completed.
+    pub fn has_moved(&self) -> bool {
+        self.next.sequence() as usize != self.packets()
+    }
+
+    pub fn generation(&self) -> u16 {
+        self.next.generation()
+    }
+
     pub fn set_generation(&mut self, generation: u16) {
         self.next = self.next.with_generation(generation);
     }

@@ -3,23 +3,25 @@
 //! A seed decides everything: sizes, traffic, delivery order and faults. `SRD_SEED=N` replays one,
 //! and `SRD_SEEDS=N` runs that many.
 
+mod attempt;
+mod dma;
 mod fabric;
+mod memory;
 mod model;
 mod nic;
 mod node;
+mod scenario;
+mod scripts;
+mod totals;
 mod traffic;
 mod world;
 
-use std::{cell::RefCell, env, rc::Rc};
+use std::env;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use self::world::{Scenario, Totals, World};
-use self::{fabric::Packet, model::Model, node::Node};
-use super::Host;
-use super::address::{Gid, Identity};
-use super::wire::{Header, Introduction, Kind};
+use self::{scenario::Scenario, totals::Totals, world::World};
 
 /// Property tests draw the same cases on every run.
 pub fn seeded(cases: u32) -> Config {
@@ -57,18 +59,22 @@ fn long_streams_keep_their_order_past_stragglers() {
 }
 
 #[test]
-fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle() {
-    let scenario = Scenario { handles: 0, ..Scenario::calm(8, 8) };
-    let (model, gid) = (Rc::new(RefCell::new(Model::new(0))), Gid([2; 16]));
-    let node =
-        Node::new(1, Identity { gid: Gid([1; 16]), qp: 0, qkey: 1 }, &scenario, &model, &Rc::default());
-    let (first, (current, earlier)) = (Header::default(), (7, 8));
-    for (qkey, header) in [(current, first), (earlier, first), (current, first.next())] {
-        let bytes = Introduction { gid, qkey, conn_sn: 0 }.emit().to_vec();
-        assert!(node.accept(&Packet { from: (gid, 5), immediate: header.with(Kind::Noop, 0).0, bytes }));
-        assert!(node.progress_if_woken());
+fn hundreds_of_cores_around_one_hub() {
+    for seed in 0..4 {
+        let crowd = Scenario {
+            nodes: 300,
+            hosts: 60,
+            handles: 64,
+            steps: 6000,
+            hub: true,
+            ..Scenario::from_seed(seed)
+        };
+        let totals = World::run(seed, crowd);
+        assert!(
+            totals.get("endpoints created") > 2000 && totals.get("messages delivered") > 2000,
+            "{totals}"
+        );
     }
-    assert_eq!(node.core(|core| core.shared.counters.dropped.get()), 0);
 }
 
 proptest! {

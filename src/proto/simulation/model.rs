@@ -4,15 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
 
-use super::world::Totals;
-use crate::proto::{EndpointId, Error, Status, Token};
+use super::memory::{Memory, pattern};
+use super::totals::Totals;
+use crate::proto::{EndpointId, Error, Prior, Status, Token};
 
 /// Names one life of a node.
 pub type Life = usize;
-
-/// The key of memory that the host or its peer has registered.
-pub const USER_KEY: u32 = 2;
-pub const BAD_KEY: u32 = 3;
 
 /// What an application asks of an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +18,8 @@ pub enum Operation {
     Short(u32),
     Packed(u32),
     ZeroCopy(u32),
+    Footed(u32),
+    Split(u32),
     Put,
     PutPacked,
     PutZeroCopy,
@@ -28,6 +27,10 @@ pub enum Operation {
     Scatter,
     GetPacked,
     GetZeroCopy,
+    /// Adds 1 to the word that the peer has for the endpoint.
+    Add,
+    FetchAdd,
+    AddBadKey,
     Check,
     Flush,
     Cancel,
@@ -56,6 +59,8 @@ pub struct Endpoint {
     pub fence_after: BTreeSet<Token>,
     /// The remote blocks of its puts since the last flush.
     pub unflushed: Vec<u64>,
+    /// How many additions it has started.
+    pub additions: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,28 +80,27 @@ pub struct Open {
     pub expected: Vec<u64>,
     /// Operations that must have ended before it.
     pub after: BTreeSet<Token>,
+    /// The value that it has yet to fetch.
+    pub prior: Option<u64>,
 }
 
 pub struct Model {
     pub rng: Rng,
     pub endpoints: Vec<Endpoint>,
     pub open: BTreeMap<Token, Open>,
-    /// Registered memory by address. A block's pattern depends only on its length.
-    pub blocks: BTreeMap<u64, Vec<u8>>,
+    pub memory: Memory,
     /// Lives that a fault has come between, lower first.
     disturbed: BTreeSet<(Life, Life)>,
+    /// Lives that have ended, or whose queue pair has stopped.
+    pub stricken: BTreeSet<Life>,
     pub totals: Totals,
     next_name: usize,
-}
-
-pub fn pattern(length: usize) -> Vec<u8> {
-    (0..length).map(|index| (index * 7 + length) as u8 | 1).collect()
 }
 
 /// A message names its endpoint and index, and has a length that follows from them.
 pub fn message(endpoint: usize, index: u32) -> (u8, Vec<u8>) {
     let mut rng = Rng::with_seed((endpoint as u64) << 32 | u64::from(index));
-    let length = if rng.bool() { rng.usize(0..=24) } else { rng.usize(0..=216) };
+    let length = if rng.bool() { rng.usize(0..=24) } else { rng.usize(0..=200) };
     (rng.u8(..32), [&(endpoint as u32).to_le_bytes()[..], &index.to_le_bytes(), &pattern(length)].concat())
 }
 
@@ -106,8 +110,9 @@ impl Model {
             rng: Rng::with_seed(seed),
             endpoints: Vec::new(),
             open: BTreeMap::new(),
-            blocks: BTreeMap::new(),
+            memory: Memory::new(),
             disturbed: BTreeSet::new(),
+            stricken: BTreeSet::new(),
             totals: Totals::default(),
             next_name: 0,
         }
@@ -118,10 +123,10 @@ impl Model {
         Token::new(self.next_name).unwrap()
     }
 
-    pub fn block(&mut self, bytes: Vec<u8>) -> u64 {
-        let address = self.token().get() as u64;
-        self.blocks.insert(address, bytes);
-        address
+    /// The index of a new message of the endpoint.
+    pub fn next_message(&mut self, name: usize) -> u32 {
+        self.endpoints[name].messages.push(Fate::Unsent);
+        self.endpoints[name].messages.len() as u32 - 1
     }
 
     pub fn one_in(&mut self, chances: u32) -> bool {
@@ -135,6 +140,7 @@ impl Model {
     pub fn is_disturbed(&self, endpoint: usize) -> bool {
         let Endpoint { owner, peer, .. } = self.endpoints[endpoint];
         self.disturbed.contains(&(owner.min(peer), owner.max(peer)))
+            || [owner, peer].iter().any(|life| self.stricken.contains(life))
     }
 
     /// A message has reached the handler of `receiver`.
@@ -154,8 +160,19 @@ impl Model {
         self.totals.count("messages delivered");
     }
 
-    /// A completion has fired.
-    pub fn complete(&mut self, token: Token, status: Status) {
+    /// An atomic operation's value has arrived. Its place is its token.
+    pub fn store(&mut self, prior: Prior) {
+        let open = self.open.get_mut(&prior.place).expect("a value was stored after its completion");
+        assert_eq!(
+            open.prior.take(),
+            Some(prior.value),
+            "an atomic operation was lost, repeated or overtaken"
+        );
+        self.totals.count("atomics fetched");
+    }
+
+    /// A completion has fired. Returns its endpoint.
+    pub fn complete(&mut self, token: Token, status: Status) -> usize {
         let open = self.open.remove(&token).expect("a completion fired twice");
         assert!(
             open.after.iter().all(|earlier| !self.open.contains_key(earlier)),
@@ -167,6 +184,7 @@ impl Model {
         match status {
             Ok(()) => {
                 assert_ne!(open.operation, Operation::PutBadKey);
+                assert_eq!(open.prior, None, "an atomic operation completed before its value was stored");
                 self.assert_landed(&open.expected);
             }
             Err(Error::Canceled) => assert!(endpoint.gave_up, "{:?} was cancelled unasked", open.operation),
@@ -175,15 +193,16 @@ impl Model {
             }
         }
         for block in open.local {
-            self.blocks.remove(&block);
+            self.memory.remove(block);
         }
         self.totals.count("completions fired");
+        open.endpoint
     }
 
     /// Checks that RDMA has filled `blocks`, and frees them.
     pub fn assert_landed(&mut self, blocks: &[u64]) {
         for block in blocks {
-            let bytes = self.blocks.remove(block).unwrap();
+            let bytes = self.memory.remove(*block).unwrap();
             assert_eq!(bytes, pattern(bytes.len()), "an RDMA completed before its data had landed");
             self.totals.count("RDMAs checked");
         }

@@ -1,14 +1,17 @@
 //! The NIC that a simulated core drives. It only queues; the fabric moves the data.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use efa_io::cq::{self, status};
 use efa_io::wqe::Wide;
-use efa_io::{cq, rq, sq};
+use efa_io::{rq, sq};
 
+use super::memory::USER_KEY;
 use crate::proto::address::Gid;
+use crate::proto::atomic::{Atomic, Denial, Operator};
 use crate::proto::wire::SEND_HEADROOM;
 use crate::proto::{AddressHandle, Nic, Pool, Queue, Registered};
 
@@ -23,7 +26,30 @@ pub struct Rings {
     pub unrung: Vec<(u16, Wide)>,
     pub receives: VecDeque<rq::Descriptor>,
     unrung_receives: Vec<rq::Descriptor>,
-    pub completions: VecDeque<cq::Entry>,
+    /// Each with the device that it names in place of an address handle.
+    completions: VecDeque<(cq::Entry, Option<Gid>)>,
+    last_sender: Option<Gid>,
+}
+
+impl Rings {
+    pub fn complete_send(&mut self, req_id: u16, status: u8) {
+        self.complete(cq::Entry { req_id, status, flags: cq::QUEUE_SEND, ..Default::default() }, None);
+    }
+
+    pub fn complete(&mut self, completion: cq::Entry, sender: Option<Gid>) {
+        self.completions.push_back((completion, sender));
+    }
+
+    /// Ends all that has been rung, as a stopped queue pair does.
+    pub fn flush(&mut self) {
+        std::mem::take(&mut self.rung)
+            .into_iter()
+            .for_each(|(id, _)| self.complete_send(id, status::FLUSHED));
+        while let Some(rq::Descriptor { req_id, .. }) = self.receives.pop_front() {
+            let flags = cq::QUEUE_RECEIVE;
+            self.complete(cq::Entry { req_id, status: status::FLUSHED, flags, ..Default::default() }, None);
+        }
+    }
 }
 
 impl Queue for Rings {
@@ -58,13 +84,21 @@ impl Queue for Rings {
     }
 
     fn poll(&mut self) -> Option<cq::Entry> {
-        self.completions.pop_front()
+        let completion;
+        (completion, self.last_sender) = self.completions.pop_front()?;
+        Some(completion)
+    }
+
+    fn unknown_sender(&self) -> Option<Gid> {
+        self.last_sender
     }
 }
 
 pub struct Buffer {
     index: u64,
     bytes: Vec<u8>,
+    /// Counts the buffers of its pool.
+    _member: Rc<()>,
 }
 
 impl Registered for Buffer {
@@ -99,22 +133,55 @@ impl Handles {
     }
 
     pub fn find(&self, gid: Gid) -> Option<Handle> {
-        self.live().into_iter().find(|handle| handle.1 == gid)
+        self.0.borrow().iter().filter_map(Weak::upgrade).find(|handle| handle.1 == gid)
     }
 
     pub fn gid(&self, number: u16) -> Option<Gid> {
-        Some(self.0.borrow()[usize::from(number)].upgrade()?.1)
+        Some(self.0.borrow().get(usize::from(number))?.upgrade()?.1)
     }
+}
+
+/// The state of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Running,
+    Stopped,
+    /// Stopped, and it cannot be restarted.
+    Broken,
 }
 
 pub struct SimNic {
     pub rings: Rings,
     pub handles: Handles,
-    pub clock: Rc<Cell<Duration>>,
-    /// Buffers given out, by pool.
-    pub allocated: [usize; 2],
-    /// Buffers that can still be pinned.
-    pub budget: usize,
+    pub health: Health,
+    /// The words that peers' atomic operations have added to.
+    pub words: BTreeMap<u64, u64>,
+    /// When the background thread is next woken.
+    pub alarm: Option<Duration>,
+    clock: Rc<Cell<Duration>>,
+    pools: [Rc<()>; 2],
+    /// Buffers that can be pinned.
+    budget: usize,
+}
+
+impl SimNic {
+    pub fn new(handles: usize, budget: usize, clock: Rc<Cell<Duration>>) -> Self {
+        let (rings, words, pools) = Default::default();
+        Self {
+            rings,
+            handles: Handles::new(handles),
+            health: Health::Running,
+            words,
+            alarm: None,
+            clock,
+            pools,
+            budget,
+        }
+    }
+
+    pub fn pinned(&self, pool: Pool) -> usize {
+        Rc::strong_count(&self.pools[pool as usize]) - 1
+    }
 }
 
 impl Nic for SimNic {
@@ -128,13 +195,13 @@ impl Nic for SimNic {
     }
 
     fn allocate(&mut self, pool: Pool, count: usize) -> Result<Vec<Buffer>, &'static str> {
-        self.budget = self.budget.checked_sub(count).ok_or("out of pinned memory")?;
+        if self.pinned(Pool::Send) + self.pinned(Pool::Receive) + count > self.budget {
+            return Err("out of pinned memory");
+        }
         let length = usize::from(SEGMENT) + if pool == Pool::Send { SEND_HEADROOM } else { 0 };
-        let allocated = &mut self.allocated[pool as usize];
-        *allocated += count;
-        Ok((*allocated - count..*allocated)
-            .map(|index| Buffer { index: index as u64, bytes: vec![0; length] })
-            .collect())
+        let buffer =
+            |index| Buffer { index, bytes: vec![0; length], _member: self.pools[pool as usize].clone() };
+        Ok((self.pinned(pool) as u64..).take(count).map(buffer).collect())
     }
 
     fn resolve(&mut self, gid: Gid) -> Result<Handle, &'static str> {
@@ -147,6 +214,39 @@ impl Nic for SimNic {
         let handle = Rc::new((number as u16, gid));
         slots[number] = Rc::downgrade(&handle);
         Ok(handle)
+    }
+
+    fn device_of(&self, number: u16) -> Option<Gid> {
+        self.handles.gid(number)
+    }
+
+    fn apply(&mut self, atomic: &Atomic) -> Result<u64, Denial> {
+        if (atomic.remote.key, atomic.operator) != (USER_KEY, Operator::Add) {
+            return Err(Denial::Key);
+        }
+        let word = self.words.entry(atomic.remote.address).or_default();
+        Ok(std::mem::replace(word, *word + atomic.operand))
+    }
+
+    fn set_alarm(&mut self, delay: Option<Duration>) {
+        self.alarm = delay.map(|delay| self.now() + delay);
+    }
+
+    fn recover(&mut self, mut ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, &'static str> {
+        match self.health {
+            Health::Running => Ok(false),
+            Health::Broken => {
+                self.rings = Rings::default();
+                Err("the queue pair cannot be restarted")
+            }
+            Health::Stopped => {
+                self.rings.ring_receives();
+                self.rings.flush();
+                self.rings.completions.drain(..).for_each(|(completion, gid)| ended(completion, gid));
+                self.health = Health::Running;
+                Ok(true)
+            }
+        }
     }
 
     fn warn(&mut self, _: &'static str) {}

@@ -2,13 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use efa_io::sq;
-use efa_io::wqe::{Rdma, Remote};
-
-use super::model::{BAD_KEY, Endpoint, Fate, Model, Open, Operation, USER_KEY, message, pattern};
-use super::nic::{SEGMENT, SimNic};
+use super::attempt::Attempt;
+use super::model::{Endpoint, Fate, Model, Open, Operation};
 use super::node::Node;
-use crate::proto::{Core, Dispatched, EndpointId, Fetch, Flushed, Host, Nic, Refusal, Token, Transfer};
+use crate::proto::{self, Core, Dispatched, EndpointId, Flushed, Host, Nic, Refusal, Token};
 
 const MAX_ENDPOINTS: usize = 5;
 const MAX_PENDING: usize = 60;
@@ -18,17 +15,19 @@ impl Node {
         self.core(|core| core.sender.endpoint_ids().into_iter().map(|id| core.context(id)).collect())
     }
 
-    fn id(&self, name: usize) -> EndpointId {
+    pub fn id(&self, name: usize) -> EndpointId {
         self.model().endpoints[name].id.unwrap()
     }
 
-    pub fn connect(&self, peer: &Node) {
-        if self.endpoints().len() >= MAX_ENDPOINTS {
-            return;
+    /// Returns the new endpoint's name.
+    pub fn connect(&self, peer: &Node) -> Option<usize> {
+        if self.endpoints().len() >= MAX_ENDPOINTS.max(self.scenario.nodes) {
+            return None;
         }
         let Ok(handle) = self.core(|core| core.shared.nic.resolve(peer.address.identity.gid)) else {
             self.model().totals.count("address handles refused");
-            return self.core(Core::probe_all);
+            self.core(Core::probe_all);
+            return None;
         };
         let mut model = self.model();
         let id = self.core(|core| core.create_endpoint(&peer.address, handle, model.endpoints.len()));
@@ -47,7 +46,9 @@ impl Node {
             fenced: BTreeSet::new(),
             fence_after: BTreeSet::new(),
             unflushed: Vec::new(),
+            additions: 0,
         });
+        Some(model.endpoints.len() - 1)
     }
 
     pub fn purge(&self, name: usize) {
@@ -65,10 +66,9 @@ impl Node {
         let endpoint = &mut model.endpoints[name];
         (endpoint.id, endpoint.gave_up) = (None, true);
         endpoint.pending.clear();
-        for (token, status) in self.core(|core| core.destroy_endpoint(id)) {
-            model.complete(token, status);
-        }
-        assert!(model.endpoints[name].open.is_empty(), "an operation outlived its endpoint");
+        drop(model);
+        proto::destroy_endpoint(self, id);
+        assert!(self.model().endpoints[name].open.is_empty(), "an operation outlived its endpoint");
     }
 
     /// Does one random thing on one random endpoint.
@@ -81,10 +81,10 @@ impl Node {
         if self.dispatching.get() == Some(name) && roll >= 5 && !spent {
             return;
         }
-        let disturbed = self.model().is_disturbed(name) && self.churn;
+        let disturbed = self.model().is_disturbed(name) && self.scenario.churn;
         match roll {
-            0..5 if self.churn => self.destroy(name),
-            5..8 if self.churn => {
+            0..5 if self.scenario.churn => self.destroy(name),
+            5..8 if self.scenario.churn => {
                 self.purge(name);
                 self.submit(name, Operation::Cancel);
             }
@@ -99,23 +99,32 @@ impl Node {
             25 => self.core(Core::fence_all),
             26 => self.core(|core| core.sender.check_all(&mut core.shared)),
             27..32 => _ = self.core(|core| core.check(id, None)),
+            32 if disturbed && self.scenario.background => self.submit(name, Operation::AddBadKey),
             _ => {
-                let operation = choose(&mut self.model(), name, roll);
-                self.submit(name, operation);
+                let kind = self.model().rng.usize(..);
+                let is_burst = self.model().one_in(16);
+                for _ in 0..if is_burst { 2 + roll % 24 } else { 1 } {
+                    let operation = choose(&mut self.model(), name, roll, kind, self.scenario.background);
+                    self.submit(name, operation);
+                }
             }
         }
     }
 
+    /// A completion that is queued is of an operation that has ended, which the model cannot know.
+    fn has_calls(&self) -> bool {
+        self.core(|core| !core.shared.agenda.callers().is_empty())
+    }
+
     fn expect_fence(&self, name: usize) {
-        // A completion that is already queued is of an operation that has ended.
-        if self.core(|core| core.shared.agenda.events().is_empty()) {
+        if !self.has_calls() {
             let endpoint = &mut self.model().endpoints[name];
             endpoint.fenced.clone_from(&endpoint.open);
         }
     }
 
     /// Tries an operation, and queues it if it is refused.
-    fn submit(&self, name: usize, operation: Operation) {
+    pub fn submit(&self, name: usize, operation: Operation) {
         if self.model().endpoints[name].pending.len() >= MAX_PENDING || self.start(name, operation) {
             return;
         }
@@ -147,20 +156,21 @@ impl Node {
     /// Returns false if there is no resource.
     fn start(&self, name: usize, operation: Operation) -> bool {
         let (id, mut model) = (self.id(name), self.model());
-        let (token, first_block) = (model.token(), model.token().get() as u64);
+        let (token, mark) = (model.token(), model.memory.mark());
         let open = Open {
             endpoint: name,
             operation,
             local: Vec::new(),
             expected: Vec::new(),
             after: BTreeSet::new(),
+            prior: None,
         };
         let mut attempt = Attempt { model: &mut model, id, token, open };
         let result = self.core(|core| attempt.run(core));
         let mut open = attempt.open;
 
         let Ok(flushed) = result else {
-            drop(model.blocks.split_off(&first_block));
+            model.memory.roll_back(mark);
             let endpoint = &model.endpoints[name];
             assert!(
                 result == Err(Refusal::NoResource) || endpoint.failed,
@@ -173,13 +183,19 @@ impl Node {
             Operation::Short(index) | Operation::Packed(index) => {
                 endpoint.messages[index as usize] = Fate::Copied
             }
-            Operation::ZeroCopy(index) => endpoint.messages[index as usize] = Fate::ZeroCopy,
+            Operation::ZeroCopy(index) | Operation::Footed(index) | Operation::Split(index) => {
+                endpoint.messages[index as usize] = Fate::ZeroCopy
+            }
             Operation::Put | Operation::PutPacked => endpoint.unflushed.append(&mut open.expected),
-            Operation::PutBadKey => endpoint.doomed = true,
+            Operation::PutBadKey | Operation::AddBadKey => endpoint.doomed = true,
+            Operation::Add | Operation::FetchAdd => endpoint.additions += 1,
             Operation::Flush if !endpoint.gave_up => open.expected = std::mem::take(&mut endpoint.unflushed),
             _ => {}
         }
-        if !matches!(operation, Operation::Flush | Operation::Cancel) && !endpoint.gave_up {
+        if !matches!(operation, Operation::Flush | Operation::Cancel)
+            && !endpoint.gave_up
+            && !self.has_calls()
+        {
             let touches_memory = |token| {
                 model
                     .open
@@ -198,127 +214,14 @@ impl Node {
     }
 }
 
-fn choose(model: &mut Model, name: usize, roll: u32) -> Operation {
+/// `roll` decides between a message and the rest, and `kind` among the rest.
+fn choose(model: &mut Model, name: usize, roll: u32, kind: usize, atomics: bool) -> Operation {
     use Operation::*;
-    if roll < 300 {
-        return model
-            .rng
-            .choice([Put, PutPacked, PutZeroCopy, Scatter, GetPacked, GetZeroCopy, Check, Flush])
-            .unwrap();
-    }
-    let messages = &mut model.endpoints[name].messages;
-    messages.push(Fate::Unsent);
-    let index = messages.len() as u32 - 1;
+    let others = [Put, PutPacked, PutZeroCopy, Scatter, GetPacked, GetZeroCopy, Check, Flush, Add, FetchAdd];
     match roll {
-        ..400 => Packed(index),
-        400..500 => ZeroCopy(index),
-        _ => Short(index),
-    }
-}
-
-/// One try at an operation, which notes in `open` what its completion must show.
-struct Attempt<'a> {
-    model: &'a mut Model,
-    id: EndpointId,
-    token: Token,
-    open: Open,
-}
-
-impl Attempt<'_> {
-    fn local(&mut self, bytes: Vec<u8>) -> sq::Buffer {
-        let (length, address) = (bytes.len() as u32, self.model.block(bytes));
-        self.open.local.push(address);
-        sq::Buffer { length, key: USER_KEY, address }
-    }
-
-    /// A block for a put to fill.
-    fn target(&mut self, length: usize) -> Remote {
-        let address = self.model.block(vec![0; length]);
-        self.open.expected.push(address);
-        Remote { address, key: USER_KEY }
-    }
-
-    fn write(&mut self, length: usize) -> Transfer {
-        Transfer { local: self.local(pattern(length)), remote: self.target(length) }
-    }
-
-    fn read(&mut self, length: usize) -> Transfer {
-        let local = self.local(vec![0; length]);
-        self.open.expected.push(local.address);
-        Transfer { local, remote: Remote { address: self.model.block(pattern(length)), key: USER_KEY } }
-    }
-
-    fn run(&mut self, core: &mut Core<SimNic>) -> Result<Flushed, Refusal> {
-        let (id, token, name) = (self.id, Some(self.token), self.open.endpoint);
-        let length = self.model.rng.usize(1..=SEGMENT.into());
-        let (done, in_progress) = (|()| Flushed::Done, |()| Flushed::InProgress);
-        match self.open.operation {
-            Operation::Short(index) => {
-                let (handler, bytes) = message(name, index);
-                if core.try_send_inline(id, handler, &bytes[..]) {
-                    Ok(())
-                } else {
-                    core.send(id, handler, &bytes[..])
-                }
-                .map(done)
-            }
-            Operation::Packed(index) => {
-                let ((handler, bytes), reservation) = (message(name, index), core.reserve_message(id)?);
-                core.reserved_bytes(reservation)[..bytes.len()].copy_from_slice(&bytes);
-                core.commit_message(reservation, handler, bytes.len()).map(done)
-            }
-            Operation::ZeroCopy(index) => {
-                let (handler, bytes) = message(name, index);
-                let (header, data) = bytes.split_at(length % bytes.len());
-                core.send_zero_copy(id, handler, header, self.local(data.to_vec()), token).map(in_progress)
-            }
-            Operation::Put => {
-                let (remote, data) = (self.target(length), pattern(length));
-                if core.try_put_inline(id, remote, &data) { Ok(()) } else { core.put(id, remote, &data) }
-                    .map(done)
-            }
-            Operation::PutPacked => {
-                let reservation = core.reserve_put(id)?;
-                core.reserved_bytes(reservation)[..length].copy_from_slice(&pattern(length));
-                core.commit_put(reservation, self.target(length), length).map(done)
-            }
-            Operation::PutZeroCopy => {
-                core.transfer(id, Rdma::Write, self.write(length), token).map(in_progress)
-            }
-            Operation::PutBadKey => {
-                let mut transfer = self.write(length);
-                transfer.remote.key = BAD_KEY;
-                core.transfer(id, Rdma::Write, transfer, token).map(in_progress)
-            }
-            Operation::Scatter => {
-                let transfers: Vec<_> = (0..=length % 12).map(|_| self.write(length)).collect();
-                core.scatter(id, Rdma::Write, &transfers, token).map(in_progress)
-            }
-            Operation::GetPacked => {
-                let Transfer { local, remote } = self.read(length);
-                core.fetch(id, remote, Fetch { unpack: [local.address as usize, 0], length }, token)
-                    .map(in_progress)
-            }
-            Operation::GetZeroCopy => {
-                core.transfer(id, Rdma::Read, self.read(length), token).map(in_progress)
-            }
-            Operation::Check => core.check(id, token),
-            Operation::Flush => {
-                self.open.after.clone_from(&self.model.endpoints[name].open);
-                core.flush(id, token)
-            }
-            Operation::Cancel => {
-                let endpoint = &mut self.model.endpoints[name];
-                endpoint.gave_up = true;
-                self.open.after.clone_from(&endpoint.open);
-                let flushed = core.cancel(id, token);
-                assert!(
-                    flushed == Flushed::InProgress || endpoint.open.is_empty(),
-                    "a cancel left an operation open"
-                );
-                self.model.totals.count("cancels");
-                Ok(flushed)
-            }
-        }
+        ..300 => others[kind % (others.len() - if atomics { 0 } else { 2 })],
+        300..400 => Packed(model.next_message(name)),
+        400..500 => [ZeroCopy, Footed, Split][kind % 3](model.next_message(name)),
+        _ => Short(model.next_message(name)),
     }
 }

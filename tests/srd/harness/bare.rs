@@ -26,6 +26,7 @@ pub fn options(depth: u32) -> QueueOptions {
         service_level: ServiceLevel::Default,
         hint_writes: false,
         keep_handles: false,
+        finite_retry: true,
     }
 }
 

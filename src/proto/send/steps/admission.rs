@@ -4,7 +4,7 @@ use crate::proto::ids::EndpointId;
 use crate::proto::nic::Nic;
 use crate::proto::send::Sender;
 use crate::proto::send::endpoint::Endpoint;
-use crate::proto::send::operation::{Gate, Need, Refusal, Wait};
+use crate::proto::send::operation::{Need, Refusal, Wait};
 use crate::proto::shared::Shared;
 
 impl<N: Nic> Sender<N> {
@@ -38,20 +38,23 @@ impl<N: Nic> Sender<N> {
 
     #[inline(never)]
     fn admit_fully(&mut self, io: &mut Shared<N>, id: EndpointId, need: Need) -> Result<(), Refusal> {
-        // An RDMA has no order among messages, so in its endpoint's turn it needs no more care.
-        if need.gate != Gate::SEND && self.has_ample_room(io, id, need, Endpoint::is_clear_in_turn) {
+        if self.has_ample_room(io, id, need, Endpoint::is_clear_in_turn) {
             return Ok(());
         }
+        let connection = self.endpoints[id].connection();
+        self.note_use(io, connection);
         let endpoint = &self.endpoints[id];
         endpoint.status().map_err(Refusal::Failed)?;
-        let (has_turn, connection) = (endpoint.has_turn(), endpoint.connection());
         if !self.connections[connection].supports(need.gate) {
             return Err(Refusal::Unsupported);
         }
-        if endpoint.would_overtake() {
+        if endpoint.has_failed() || endpoint.would_overtake() {
             return Err(Refusal::NoResource);
         }
-        self.leave_bundle(io, id);
+        let has_turn = endpoint.has_turn();
+        if !need.may_join {
+            self.seal(io, connection);
+        }
         let Some(wait) = self.obstacle(io, id, need, has_turn) else { return Ok(()) };
         self.endpoints[id].note_refusal(need);
         if wait == Wait::Peer && need.awaits_handshake() {
@@ -68,19 +71,23 @@ impl<N: Nic> Sender<N> {
         need: Need,
         has_turn: bool,
     ) -> Option<Wait> {
-        let endpoint = &self.endpoints[id];
+        let (endpoint, free) = (&self.endpoints[id], io.slots.free());
+        let connection = &self.connections[endpoint.connection()];
+        let held = connection.in_device();
+        // When slots are short, those that come free go to whoever has waited.
         let kept =
             if has_turn || self.scheduler.first().is_none() { 0 } else { self.shares.kept_for_pending() };
+        let jumps_line = !has_turn && connection.line().has_waiters() && !self.shares.is_ample(free);
         if endpoint.is_fenced() {
             Some(Wait::Fence)
-        } else if !self.connections[endpoint.connection()].allows(need.gate) {
+        } else if !connection.allows(need.gate) {
             Some(Wait::Peer)
-        } else if io.slots.free() <= kept {
-            Some(Wait::Interface)
-        } else if self.has_its_share(io, endpoint.connection()) {
+        } else if jumps_line || self.shares.is_used_up(held, free) {
             Some(Wait::Share)
-        } else if self.fence_holds(io) || (need.buffer && !self.buffers.ensure_free(&mut io.nic)) {
+        } else if free <= kept || self.fence_holds(io) {
             Some(Wait::Interface)
+        } else if need.buffer && !self.buffers.ensure_free(io, held) {
+            Some(if held > 0 { Wait::Share } else { Wait::Interface })
         } else {
             None
         }

@@ -4,13 +4,14 @@ use efa_io::cq::status;
 use efa_io::wqe::Wqe;
 
 use super::ending::Parting;
-use crate::proto::fault::{self, Cause};
+use crate::proto::fault::{self, Cause, Status};
 use crate::proto::ids::Token;
 use crate::proto::nic::{Entry, Nic};
 use crate::proto::pool::NO_BUFFER;
 use crate::proto::request::{Claim, Request, Track};
 use crate::proto::send::Sender;
 use crate::proto::send::backlog::{Setback, Waiting};
+use crate::proto::send::call::Call;
 use crate::proto::send::connection::Phase;
 use crate::proto::send::operation::{Completed, Fetched};
 use crate::proto::shared::Shared;
@@ -32,54 +33,94 @@ impl<N: Nic> Sender<N> {
         })
     }
 
-    /// Handles the completion of any request, whose slot has just been released.
+    /// Handles the success of any request, whose slot has just been released.
     #[inline(always)]
-    pub fn handle_completion(
-        &mut self,
-        io: &mut Shared<N>,
-        slot: Slot,
-        mut request: Request,
-        code: u8,
-    ) -> Completed {
-        if code != status::OK || !matches!(request.claim, Claim::Awaited | Claim::Fetch) {
-            self.handle_special_completion(io, slot, request, code);
+    pub fn handle_completion(&mut self, io: &mut Shared<N>, slot: Slot, mut request: Request) -> Completed {
+        if !matches!(request.claim, Claim::Awaited | Claim::Fetch) {
+            self.queue_completion(io, slot, request, status::OK);
             return Completed::default();
         }
-        // The buffer of a fetch is released once the host has unpacked it.
-        let fetched = (request.claim == Claim::Fetch).then(|| Fetched {
-            fetch: self.fetches[usize::from(slot)],
-            buffer: std::mem::replace(&mut request.buffer, NO_BUFFER),
-        });
+        let fetched = self.take_fetched(slot, &mut request);
         self.leave_connection(io, &request);
         self.leave_endpoint(io, request.endpoint, request.epoch);
         Completed { fetched, token: request.completion }
     }
 
+    /// The buffer of a fetch is released once the host has unpacked it.
+    #[inline(always)]
+    fn take_fetched(&self, slot: Slot, request: &mut Request) -> Option<Fetched> {
+        (request.claim == Claim::Fetch).then(|| Fetched {
+            fetch: self.fetches[usize::from(slot)],
+            buffer: std::mem::replace(&mut request.buffer, NO_BUFFER),
+        })
+    }
+
+    /// Handles any completion, and leaves all calls into the host on the agenda.
     #[inline(never)]
-    fn handle_special_completion(&mut self, io: &mut Shared<N>, slot: Slot, request: Request, code: u8) {
+    pub fn queue_completion(&mut self, io: &mut Shared<N>, slot: Slot, mut request: Request, code: u8) {
         if code == status::OK {
-            return self.retire(io, request, Ok(()));
+            if let Some(fetched) = self.take_fetched(slot, &mut request) {
+                self.endpoints[request.endpoint].queue_call(
+                    &mut io.agenda,
+                    request.endpoint,
+                    Call::Unpack(fetched),
+                );
+            }
+            return self.retire_posted(io, slot, request, Ok(()));
         }
-        let mut packet = Waiting { request, entry: *io.slots.entry(slot) };
-        let (cause, numbered) = (Cause::Completion(code), request.track != Track::Rdma);
+        let (mut packet, numbered) =
+            (Waiting { request, entry: *io.slots.entry(slot) }, request.track != Track::Rdma);
         if code == status::REMOTE_NOT_READY && numbered {
             return self.park(io, packet, Setback::NotReady);
         }
+        let cause = Cause::of_completion(code, self.connections[request.connection].has_had_answer());
         if !(request.touches_memory() && fault::blames_request(code)) {
             self.fail_connection(io, request.connection, cause);
-            return self.retire(io, request, Err(cause.error()));
-        }
-        // The host may release memory under an operation that it has given up.
-        if matches!(request.claim, Claim::Awaited | Claim::Fetch) {
-            self.fail_endpoint(io, request.endpoint, cause, false);
+            return self.retire_posted(io, slot, request, Err(cause.error()));
         }
         if !numbered {
-            return self.retire(io, request, Err(cause.error()));
+            return self.fail_rdma(io, slot, request, cause);
         }
         if request.is_claimed() {
+            self.blame(io, &request, cause);
             self.orphan(io, &mut packet.request, Parting::Cancel);
         }
-        self.park(io, packet, Setback::Rebuilt);
+        self.park(io, packet, Setback::Passing);
+    }
+
+    /// Handles a request that the device flushed as it stopped the queue pair. It may or may not have
+    /// arrived. A packet goes again, since its receiver drops a duplicate.
+    pub fn handle_interruption(&mut self, io: &mut Shared<N>, slot: Slot, request: Request) {
+        if io.is_stopped {
+            self.retire_posted(io, slot, request, Err(Cause::Stopped.error()));
+        } else if request.track == Track::Rdma {
+            self.fail_rdma(io, slot, request, Cause::Interrupted);
+        } else {
+            self.park(io, Waiting { request, entry: *io.slots.entry(slot) }, Setback::Passing);
+        }
+    }
+
+    fn fail_rdma(&mut self, io: &mut Shared<N>, slot: Slot, request: Request, cause: Cause) {
+        self.blame(io, &request, cause);
+        self.retire_posted(io, slot, request, Err(cause.error()));
+    }
+
+    /// Fails the request's endpoint, unless that has given it up and so may have released its memory.
+    fn blame(&mut self, io: &mut Shared<N>, request: &Request, cause: Cause) {
+        if request.is_claimed() && request.claim != Claim::Abandoned {
+            self.fail_endpoint(io, request.endpoint, cause, false);
+        }
+    }
+
+    /// Ends the request that was in `slot`, with all the transfers that shared it.
+    fn retire_posted(&mut self, io: &mut Shared<N>, slot: Slot, request: Request, status: Status) {
+        if request.track == Track::Rdma && request.zero_copy {
+            let (id, status) = (request.endpoint, self.outcome(&request, status));
+            self.spans.take(slot, |token| {
+                self.endpoints[id].queue_call(&mut io.agenda, id, Call::Complete(token, status))
+            });
+        }
+        self.retire(io, request, status);
     }
 
     /// Keeps a packet for another try, or drops it if the connection has failed.
@@ -92,13 +133,14 @@ impl<N: Nic> Sender<N> {
         if packet.request.claim == Claim::Abandoned {
             self.orphan(io, &mut packet.request, Parting::Cancel);
         }
-        if !packet.request.is_claimed() {
-            self.let_go_of_memory(&mut packet);
+        let mut parked = self.copy_out(packet);
+        if parked.packet.request.zero_copy && !parked.packet.request.is_claimed() {
+            parked = self.without_memory(parked.packet);
         }
         let connection = &mut self.connections[id];
-        connection.change_backlog(|backlog| backlog.park(io, &mut self.ledger, packet, why));
+        connection.change_backlog(|backlog| backlog.park(io, &mut self.ledger, parked, why));
         // The slot that came back may be all that its RDMA was waiting for.
-        if why == Setback::Rebuilt || connection.backlog().overflow().is_some() {
+        if why == Setback::Passing || connection.backlog().overflow().is_some() {
             connection.queue_chore(&mut io.agenda);
         }
         self.scheduler.make_runnable(io, connection);

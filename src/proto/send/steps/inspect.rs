@@ -12,8 +12,8 @@ use crate::proto::shared::Shared;
 use crate::proto::wire::SEND_HEADROOM;
 
 impl<N: Nic> Sender<N> {
-    pub fn endpoint_ids(&mut self) -> Vec<EndpointId> {
-        self.endpoints.iter_mut().map(|(id, _)| id).collect()
+    pub fn endpoint_ids(&self) -> Vec<EndpointId> {
+        self.endpoints.ids()
     }
 
     /// The endpoint whose pending request runs, and whether that has started an operation.
@@ -21,6 +21,10 @@ impl<N: Nic> Sender<N> {
         self.endpoints
             .get(self.scheduler.turn())
             .map(|endpoint| (self.scheduler.turn(), endpoint.has_spent()))
+    }
+
+    pub fn has_open_entries(&self) -> bool {
+        !self.open_entries.is_empty()
     }
 
     /// A buffer as the device sees it.
@@ -34,10 +38,20 @@ impl<N: Nic> Sender<N> {
         let in_slots = requests.len();
         requests.extend(self.connections.iter().flat_map(|connection| connection.backlog().requests()));
         let count = |test: &dyn Fn(&Request) -> bool| requests.iter().filter(|request| test(request)).count();
-        assert_eq!(self.ledger.unflushed(in_slots), count(&|it| it.claim != Claim::Unclaimed));
-        assert_eq!(self.buffers.in_use(), count(&|it| it.buffer != NO_BUFFER));
+        let atomics: Vec<_> =
+            self.connections.iter().flat_map(|it| it.awaited_atomics()).map(|it| it.endpoint).collect();
+        assert_eq!(
+            self.ledger.unflushed(in_slots),
+            count(&|it| it.claim != Claim::Unclaimed) + atomics.len()
+        );
+        let unpacking = self.buffers.in_use() - count(&|it| it.buffer != NO_BUFFER);
+        assert!(unpacking <= io.agenda.callers().len(), "a send buffer has leaked");
+        assert!(self.spans.slots().all(|slot| io.slots.get(slot).is_some_and(|it| it.0.zero_copy)));
+        for id in self.connections.iter().map(|it| it.id()).collect::<Vec<_>>() {
+            assert_eq!(self.connections[id].open_entry().is_some(), self.open_entries.contains(&id));
+        }
         assert_eq!(io.counters.connections.get(), self.connections.len() as u64);
-        assert!(io.agenda.needs_attention() || !self.has_runnable());
+        assert!(io.agenda.needs_attention() || !(self.has_runnable() || self.has_open_entries()));
         for connection in self.connections.iter() {
             connection.assert_consistent(&io.agenda, count(&|it| it.connection == connection.id()));
             assert_eq!(connection.line().is_scheduled(), self.scheduler.is_runnable(connection.id()));
@@ -48,16 +62,16 @@ impl<N: Nic> Sender<N> {
             let endpoint = &self.endpoints[id];
             let connection = &self.connections[endpoint.connection()];
             assert_eq!(connection.endpoints()[endpoint.position() as usize], id);
-            let events = io.agenda.events().iter().filter(|event| event.endpoint() == Some(id)).count();
-            backlog += endpoint.assert_consistent(
-                count(&|it| it.belongs_to(id)),
-                events,
-                connection.line().contains(id),
-            );
+            let operations = count(&|it| it.belongs_to(id)) + atomics.iter().filter(|&&it| it == id).count();
+            backlog += endpoint.assert_consistent(id, operations, &io.agenda, connection.line());
             backlogged += usize::from(endpoint.is_backlogged());
-            for need in
-                [Need::NOOP, Need::PACKET, Need::rdma(Rdma::Read, true), Need::rdma(Rdma::Write, false)]
-            {
+            for need in [
+                Need::NOOP,
+                Need::ATOMIC,
+                Need::PACKET,
+                Need::rdma(Rdma::Read, true),
+                Need::rdma(Rdma::Write, false),
+            ] {
                 assert!(!self.admits_at_once(io, id, need) || self.obstacle(io, id, need, false).is_none());
             }
         }

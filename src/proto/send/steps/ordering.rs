@@ -14,12 +14,13 @@ impl<N: Nic> Sender<N> {
         id: EndpointId,
         completion: Option<Token>,
     ) -> Result<Flushed, Refusal> {
+        self.seal(io, self.endpoints[id].connection());
         let endpoint = &mut self.endpoints[id];
         if endpoint.would_overtake() {
             return Err(Refusal::NoResource);
         }
         endpoint.spend();
-        let status = endpoint.status();
+        let status = if endpoint.has_failed() { Err(endpoint.error()) } else { Ok(()) };
         if endpoint.is_idle() {
             return status.map(|()| Flushed::Done).map_err(Refusal::Failed);
         }
@@ -28,7 +29,6 @@ impl<N: Nic> Sender<N> {
     }
 
     pub fn cancel(&mut self, io: &mut Shared<N>, id: EndpointId, completion: Option<Token>) -> Flushed {
-        self.leave_bundle(io, id);
         self.abandon(io, id, Parting::Cancel);
         if self.endpoints[id].is_idle() {
             return Flushed::Done;
@@ -38,22 +38,22 @@ impl<N: Nic> Sender<N> {
     }
 
     pub fn fence(&mut self, io: &mut Shared<N>, id: EndpointId) {
-        self.leave_bundle(io, id);
+        self.seal(io, self.endpoints[id].connection());
         self.endpoints[id].fence_outstanding();
         self.endpoints[id].queue_fence();
     }
 
     pub fn fence_all(&mut self, io: &mut Shared<N>) {
-        self.seal_bundle(io);
-        if self.scheduler.backlogged() > 0 {
-            self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.queue_fence());
-        }
+        self.seal_all(io);
+        self.scheduler.fence_all();
         if self.has_unflushed(io) {
             self.shares.set_fenced(true);
         }
     }
 
-    pub fn is_flushed(&self, io: &Shared<N>) -> bool {
-        !self.has_unflushed(io) && self.scheduler.backlogged() == 0 && io.agenda.events().is_empty()
+    pub fn flush_all(&mut self, io: &mut Shared<N>) -> Flushed {
+        self.seal_all(io);
+        let is_busy = self.has_unflushed(io) || self.scheduler.backlogged() > 0 || io.agenda.has_callbacks();
+        if is_busy { Flushed::InProgress } else { Flushed::Done }
     }
 }

@@ -1,7 +1,7 @@
-//! Builds and posts numbered packets.
+//! Builds and posts the entries of packets and of copied puts.
 
 use efa_io::sq;
-use efa_io::wqe::{Data, Destination, Payload, Wqe};
+use efa_io::wqe::{Data, Destination, Payload, Rdma, Remote, Wqe};
 use srd_counters::Cargo;
 
 use crate::proto::ids::EndpointId;
@@ -9,7 +9,7 @@ use crate::proto::nic::{Entry, Nic};
 use crate::proto::pool::NO_BUFFER;
 use crate::proto::request::{Request, Track};
 use crate::proto::send::Sender;
-use crate::proto::send::backlog::Waiting;
+use crate::proto::send::backlog::{Parked, Waiting};
 use crate::proto::send::buffers::TxBuffer;
 use crate::proto::send::operation::Reservation;
 use crate::proto::shared::{Doorbell, Shared, Tally};
@@ -84,25 +84,34 @@ impl<N: Nic> Sender<N> {
         io: &mut Shared<N>,
         reservation: Reservation,
         kind: Kind,
+        id: u8,
         length: usize,
     ) {
-        self.commit(io, reservation, reservation.header.with(kind, 0), length, None);
+        self.commit(io, reservation, reservation.header.with(kind, id), length, None);
     }
 
-    /// Posts the open bundle, if there is one.
     #[inline(always)]
-    pub(super) fn seal_bundle(&mut self, io: &mut Shared<N>) {
-        if let Some(bundle) = self.bundle.take() {
-            io.counters.count_joined(Cargo::Message, bundle.messages() - 1);
-            self.commit_cold(io, bundle.reservation(), Kind::Bundle, bundle.length());
-        }
+    pub(super) fn writes_inline(&self, length: usize) -> bool {
+        Entry::<N>::INLINE_WRITE && length > 0 && self.fits_inline(length)
     }
 
-    /// Posts the open bundle if it is the endpoint's.
-    pub(super) fn leave_bundle(&mut self, io: &mut Shared<N>, id: EndpointId) {
-        if self.scheduler.turn() == id {
-            self.seal_bundle(io);
+    /// Posts a reserved put of `length` bytes of its buffer.
+    #[inline(always)]
+    pub(super) fn post_put(
+        &mut self,
+        io: &mut Shared<N>,
+        reservation: Reservation,
+        remote: Remote,
+        length: usize,
+    ) {
+        let Reservation { slot, buffer, connection, doorbell, .. } = reservation;
+        let (to, mut entry) = (self.connections[connection].destination(), Entry::<N>::default());
+        let inline = self.writes_inline(length)
+            && entry.set_inline_write(to, remote, &self.buffers.bytes(buffer, 0)[..length]).is_ok();
+        if !inline {
+            entry.set_rdma(to, Rdma::Write, remote, self.buffers.range(buffer, 0, length));
         }
+        io.post(&entry, slot, Tally { cargo: Cargo::Put, inline, bytes: length }, doorbell);
     }
 
     /// Posts a numbered packet that has no payload.
@@ -117,13 +126,40 @@ impl<N: Nic> Sender<N> {
         post_built(io, &Waiting { entry, request }, Cargo::Control, 0, doorbell);
     }
 
-    /// Turns a packet that names the host's memory into a `Noop`, which leaves no hole.
-    pub(super) fn let_go_of_memory(&mut self, packet: &mut Waiting<Entry<N>>) {
-        if std::mem::take(&mut packet.request.zero_copy) {
-            self.buffers.release(std::mem::replace(&mut packet.request.buffer, NO_BUFFER));
-            packet.entry =
-                self.empty_entry(&packet.request, Header(packet.entry.immediate()).with(Kind::Noop, 0));
+    /// Takes a packet out of its send buffer, if it has one.
+    pub(super) fn copy_out(&mut self, mut packet: Waiting<Entry<N>>) -> Parked<Entry<N>> {
+        let buffer = std::mem::replace(&mut packet.request.buffer, NO_BUFFER);
+        let payload = match packet.entry.decode().2 {
+            Data::Buffers(&[first, ..]) if buffer != NO_BUFFER => self.buffers.named(buffer, first).into(),
+            _ => Box::default(),
+        };
+        self.buffers.release(buffer);
+        Parked { packet, payload }
+    }
+
+    /// Puts it back into one, which is free.
+    pub(super) fn copy_in(&mut self, Parked { mut packet, payload }: Parked<Entry<N>>) -> Waiting<Entry<N>> {
+        if let (to, _, Data::Buffers([_, rest @ ..])) = packet.entry.decode()
+            && !payload.is_empty()
+        {
+            let (buffer, second) = (self.buffers.take(), rest.first().copied());
+            payload.copy_to(self.buffers.bytes(buffer, 0));
+            packet.entry.set_send(
+                to,
+                packet.entry.immediate(),
+                self.buffers.range(buffer, 0, payload.len()),
+                second,
+            );
+            packet.request.buffer = buffer;
         }
+        packet
+    }
+
+    /// A `Noop` in place of a packet that names the host's memory, so that no hole is left.
+    pub(super) fn without_memory(&mut self, packet: Waiting<Entry<N>>) -> Parked<Entry<N>> {
+        let request = Request { zero_copy: false, ..packet.request };
+        let entry = self.empty_entry(&request, Header(packet.entry.immediate()).with(Kind::Noop, 0));
+        Parked { packet: Waiting { entry, request }, payload: Box::default() }
     }
 
     fn empty_entry(&mut self, request: &Request, header: Header) -> Entry<N> {
@@ -150,4 +186,9 @@ pub(super) fn post_built<N: Nic>(
     *kept = built.entry;
     let inline = matches!(built.entry.decode().2, Data::Inline(_));
     io.post(&built.entry, slot, Tally { cargo, inline, bytes }, doorbell);
+}
+
+#[inline(always)]
+pub(super) fn cargo(direction: Rdma) -> Cargo {
+    if direction == Rdma::Read { Cargo::Get } else { Cargo::Put }
 }

@@ -16,7 +16,9 @@ impl<N: Nic> Sender<N> {
             return true;
         }
         let (wants, has_turn) = (endpoint.wants(), endpoint.has_turn());
-        if endpoint.status().is_err() || self.obstacle(io, id, wants, has_turn).is_none() {
+        if endpoint.status().is_err()
+            || (!endpoint.has_failed() && self.obstacle(io, id, wants, has_turn).is_none())
+        {
             return false;
         }
         self.scheduler.add(io, &mut self.endpoints[id], request);
@@ -25,17 +27,21 @@ impl<N: Nic> Sender<N> {
     }
 
     pub fn take_pending(&mut self, io: &mut Shared<N>, id: EndpointId) -> VecDeque<Token> {
-        if self.endpoints[id].has_queued_fence() {
-            self.leave_bundle(io, id);
-        }
+        self.seal(io, self.endpoints[id].connection());
         let endpoint = &mut self.endpoints[id];
-        self.scheduler.purge(io, id, endpoint, &mut self.connections[endpoint.connection()])
+        self.scheduler.purge(io, endpoint, &mut self.connections[endpoint.connection()])
     }
 
     /// Whether pending requests wait for their turn.
     #[inline(always)]
     pub fn has_runnable(&self) -> bool {
         self.scheduler.first().is_some()
+    }
+
+    /// Notes a progress call, after which a burst has to show itself anew.
+    #[inline(always)]
+    pub fn note_progress(&mut self) {
+        self.pace.note_progress();
     }
 
     /// Working endpoints with pending requests.
@@ -75,9 +81,10 @@ impl<N: Nic> Sender<N> {
     pub fn continue_turn(&mut self, io: &mut Shared<N>, request: Token, answer: Dispatched) -> Option<Token> {
         let id = self.scheduler.turn();
         let endpoint = self.endpoints.get_mut(id)?;
-        let goes_on = self.scheduler.take_answer(io, endpoint, request, answer, self.bundle.is_some());
-        if endpoint.is_fence_next() {
-            self.seal_bundle(io);
+        let goes_on =
+            self.scheduler.take_answer(io, endpoint, request, answer, !self.open_entries.is_empty());
+        if self.scheduler.is_fence_next(endpoint) {
+            self.seal_all(io);
             self.scheduler.raise_fence(&mut self.endpoints[id]);
         }
         let endpoint = &mut self.endpoints[id];
@@ -86,7 +93,7 @@ impl<N: Nic> Sender<N> {
 
     /// Ends the turn. Returns whether the endpoint got anything done.
     pub fn end_turn(&mut self, io: &mut Shared<N>) -> bool {
-        self.seal_bundle(io);
+        self.seal_all(io);
         let Some(endpoint) = self.endpoints.get_mut(self.scheduler.turn()) else { return true };
         self.scheduler.end_turn(io, endpoint, &mut self.connections[endpoint.connection()])
     }

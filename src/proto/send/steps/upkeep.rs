@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use efa_io::wqe::{Data, Operation, Rdma, Wqe};
+use efa_io::wqe::{Data, Operation, Wqe};
 use srd_counters::Cargo;
 
-use super::packet::post_built;
+use super::packet::{cargo, post_built};
 use crate::proto::fault::Cause;
-use crate::proto::ids::ConnectionId;
+use crate::proto::ids::{ConnectionId, EndpointId};
 use crate::proto::nic::Nic;
 use crate::proto::send::Sender;
 use crate::proto::send::connection::Phase;
 use crate::proto::shared::{Doorbell, Shared};
-use crate::proto::wire::{Kind, News};
+use crate::proto::wire::Kind;
 
 /// The least time between two checks on all peers.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,14 +34,14 @@ impl<N: Nic> Sender<N> {
         finished
     }
 
-    /// Whether one more transfer of a list may take a slot.
+    /// Whether one more request from the backlog may take a slot.
     #[inline(always)]
     pub(super) fn has_slot_for(&self, io: &Shared<N>, id: ConnectionId) -> bool {
         self.shares.is_ample(io.slots.free()) || (io.slots.free() > 0 && !self.has_its_share(io, id))
     }
 
     pub(super) fn has_its_share(&self, io: &Shared<N>, id: ConnectionId) -> bool {
-        self.shares.is_used_up(self.connections[id].in_device(), io.slots.free(), self.connections.len())
+        self.shares.is_used_up(self.connections[id].in_device(), io.slots.free())
     }
 
     fn post_overflow(&mut self, io: &mut Shared<N>, id: ConnectionId) -> bool {
@@ -73,6 +73,7 @@ impl<N: Nic> Sender<N> {
             return self.repost(io, id);
         }
         let kind = match (connection.endpoints().is_empty(), connection.phase()) {
+            (false, Phase::Accepted) if owes_noop => Kind::Recall,
             (false, _) if owes_noop => Kind::Noop,
             (false, _) => return true,
             (true, _) if connection.in_device() > 0 => return true,
@@ -87,6 +88,7 @@ impl<N: Nic> Sender<N> {
             return false;
         }
         let (header, track) = connection.number_control_packet();
+        let header = if kind == Kind::Recall { header.with_generation(0) } else { header };
         let request = self.ledger.control_request(id, track);
         self.post_empty(io, request, header.with(kind, 0), Doorbell::Now);
         if kind == Kind::Close {
@@ -97,19 +99,25 @@ impl<N: Nic> Sender<N> {
 
     /// Sends the parked packets that may go now.
     fn repost(&mut self, io: &mut Shared<N>, id: ConnectionId) -> bool {
-        let connection = &mut self.connections[id];
-        while connection.backlog().may_retry()
-            && io.slots.free() > 0
-            && let Some(packet) = connection.change_backlog(|backlog| backlog.unpark(io, &mut self.ledger))
-        {
-            io.counters.retries.add(1);
-            post_built(io, &packet, Cargo::Control, 0, Doorbell::Later);
+        while self.connections[id].backlog().may_retry() && self.has_slot_for(io, id) {
+            let connection = &mut self.connections[id];
+            if connection.backlog().next_needs_buffer()
+                && !self.buffers.ensure_free(io, connection.in_device())
+            {
+                connection.change_backlog(|backlog| backlog.back_off(io));
+            } else if let Some(parked) =
+                connection.change_backlog(|backlog| backlog.unpark(io, &mut self.ledger))
+            {
+                io.counters.retries.add(1);
+                post_built(io, &self.copy_in(parked), Cargo::Control, 0, Doorbell::Later);
+            }
         }
         io.ring();
+        let connection = &mut self.connections[id];
         if !connection.backlog().has_parked() {
             self.scheduler.wake_sleepers(io, connection);
         }
-        !connection.backlog().may_retry()
+        !connection.backlog().may_retry() || io.slots.free() > 0
     }
 
     pub fn handle_retry_timer(&mut self, io: &mut Shared<N>, id: ConnectionId) {
@@ -117,13 +125,12 @@ impl<N: Nic> Sender<N> {
         self.connections[id].queue_chore(&mut io.agenda);
     }
 
-    /// Takes what a peer's receiver has said.
-    pub fn hear(&mut self, io: &mut Shared<N>, news: News) {
-        let News::Accepted { peer, conn_sn, generation } = news;
-        let Some(id) = self.connections.find(&peer) else { return };
-        if self.connections[id].accept(&mut io.agenda, conn_sn, generation) {
-            self.scheduler.wake_sleepers(io, &mut self.connections[id]);
-        }
+    pub fn handle_trim_timer(&mut self, io: &mut Shared<N>) {
+        self.buffers.handle_trim_timer(io);
+    }
+
+    pub fn guard(&mut self, io: &mut Shared<N>, id: EndpointId) {
+        self.connections[self.endpoints[id].connection()].set_guarded(io, true);
     }
 
     /// Notes that an operation waits for the handshake.
@@ -133,12 +140,14 @@ impl<N: Nic> Sender<N> {
         }
     }
 
-    /// The handshake is still unanswered: asks again, which also shows whether the peer lives.
-    pub fn handle_handshake_timer(&mut self, io: &mut Shared<N>, id: ConnectionId, now: Duration) {
-        if self.connections[id].note_reminder(&mut io.agenda, now) >= self.settings.connect_timeout {
-            self.fail_connection(io, id, Cause::ConnectTimeout);
-        } else {
-            self.ping(io, id);
+    /// Something is still awaited from the peer: asks again, which also shows whether it lives.
+    pub fn handle_reminder(&mut self, io: &mut Shared<N>, id: ConnectionId, now: Duration) {
+        match self.connections[id].note_reminder(&mut io.agenda, now) {
+            Some(waited) if !waited.is_zero() && waited >= self.settings.connect_timeout => {
+                self.fail_connection(io, id, Cause::ConnectTimeout)
+            }
+            Some(_) => self.ping(io, id),
+            None => {}
         }
     }
 
@@ -153,12 +162,11 @@ impl<N: Nic> Sender<N> {
         let now = io.nic.now();
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
-            self.connections.open().into_iter().for_each(|id| self.ping(io, id));
+            self.ping_all(io);
         }
     }
-}
 
-#[inline(always)]
-pub(super) fn cargo(direction: Rdma) -> Cargo {
-    if direction == Rdma::Read { Cargo::Get } else { Cargo::Put }
+    pub fn ping_all(&mut self, io: &mut Shared<N>) {
+        self.connections.open().into_iter().for_each(|id| self.ping(io, id));
+    }
 }
