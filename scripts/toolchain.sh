@@ -14,6 +14,8 @@ use_toolchain() {
 
   # With a target named, these flags spare the build scripts, and override the user's `target-cpu=native`.
   flags=("-Clinker=$gcc" "-Clink-arg=-specs=$specs" -Cdebuginfo=0 -Cstrip=debuginfo)
+  # A panic names its source file, and generated code lies in the build directory.
+  flags+=("--remap-path-prefix=${built%/*}=target")
   CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}")
   export CARGO_ENCODED_RUSTFLAGS CARGO_BUILD_TARGET=$arch-unknown-linux-gnu
 
