@@ -85,7 +85,9 @@ impl Roster {
     pub fn add(&mut self, ward: &'static dyn Ward, poller: Option<BorrowedFd<'_>>) -> std::io::Result<usize> {
         let place = self.members.vacant_entry();
         if let Some((care, poller)) = ward.care().zip(poller) {
-            epoll::add(poller, care.alarm, Call::Alarm.data(place.key()), EventFlags::IN | EventFlags::ET)?;
+            for timer in care.alarm.descriptors() {
+                epoll::add(poller, timer, Call::Alarm.data(place.key()), EventFlags::IN | EventFlags::ET)?;
+            }
         }
         let key = place.key();
         place.insert(Member { ward, state: State::Attended, pause: SHORTEST_PAUSE });
@@ -96,7 +98,7 @@ impl Roster {
         let mut member = self.members.remove(key);
         if let Some((care, poller)) = member.ward.care().zip(poller) {
             member.set_state(State::Attended, key, poller);
-            _ = epoll::delete(poller, care.alarm);
+            care.alarm.descriptors().into_iter().for_each(|timer| _ = epoll::delete(poller, timer));
         }
     }
 

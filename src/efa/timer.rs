@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
@@ -69,17 +70,34 @@ impl Ticker {
 }
 
 /// Calls the background thread to an interface, once, after a delay. Setting it wakes nobody.
-pub struct Alarm(Timer);
+///
+/// The cost of a timer is in programming the hardware. Moving one does that twice, while starting a
+/// later one and then stopping the earlier does it once.
+pub struct Alarm {
+    timers: [Timer; 2],
+    running: Mutex<Option<usize>>,
+}
 
 impl Alarm {
     pub(super) fn new() -> io::Result<Self> {
-        Timer::new().map(Self)
+        Ok(Self { timers: [Timer::new()?, Timer::new()?], running: Mutex::new(None) })
+    }
+
+    /// One of these becomes readable.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        self.timers.each_ref().map(Timer::fd)
     }
 
     /// Replaces the delay. Returns what was left of the earlier one.
     pub fn set(&self, delay: Option<Duration>) -> Option<Duration> {
-        let delay = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
-        Some(self.0.replace(TimerfdTimerFlags::empty(), delay)).filter(|left| !left.is_zero())
+        let mut running = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let (earlier, other) = (running.take(), |index| 1 - index);
+        if let Some(delay) = delay {
+            let timer = &self.timers[*running.insert(earlier.map_or(0, other))];
+            timer.replace(TimerfdTimerFlags::empty(), delay.max(Duration::from_nanos(1)));
+        }
+        Some(self.timers[earlier?].replace(TimerfdTimerFlags::empty(), Duration::ZERO))
+            .filter(|left| !left.is_zero())
     }
 
     /// Sets it, unless it would go off much sooner as it is.
@@ -87,11 +105,5 @@ impl Alarm {
         while let Some(sooner) = self.set(Some(delay)).filter(|&left| left < delay / 2) {
             delay = sooner;
         }
-    }
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.fd()
     }
 }

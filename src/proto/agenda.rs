@@ -35,7 +35,7 @@ pub(super) enum Timer {
     Answers(StreamId),
     /// Stop waiting for the missing packets of a stream whose sender is gone.
     Discard(StreamId),
-    /// Stop the alarm that bursts have set.
+    /// Renew or stop the alarm that bursts have set.
     Alarm,
     /// Give back send buffers that are no longer needed.
     Trim,
@@ -46,6 +46,8 @@ pub(super) enum Timer {
 pub(super) struct Agenda {
     /// Progress has something to try besides polling.
     attention: bool,
+    /// That something is more than timers.
+    has_work: bool,
     /// That something waits for neither a completion nor a timer.
     ready: bool,
     /// Progress calls that may still pass without a look at the clock.
@@ -77,6 +79,12 @@ impl Agenda {
         self.attention
     }
 
+    /// Whether it has more than timers.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.has_work
+    }
+
     /// Whether there is work that needs no completion first.
     pub fn is_ready(&mut self, now: impl FnOnce() -> Duration) -> bool {
         let is_due = self.next_deadline().is_some_and(|deadline| deadline <= now());
@@ -88,7 +96,7 @@ impl Agenda {
 
     /// Asks for a progress call.
     pub fn wake(&mut self) {
-        (self.attention, self.ready) = (true, true);
+        (self.attention, self.has_work, self.ready) = (true, true, true);
     }
 
     /// Notes at the end of a progress call what is left for the next one.
@@ -96,7 +104,8 @@ impl Agenda {
     pub fn settle(&mut self, turns: Turns, has_free_slot: bool) {
         let has_chores = !self.chores.is_empty();
         self.ready = turns == Turns::Unfinished || (has_chores && has_free_slot) || self.has_callbacks();
-        self.attention = self.ready || turns == Turns::Blocked || has_chores || self.has_timers();
+        self.has_work = self.ready || turns == Turns::Blocked || has_chores;
+        self.attention = self.has_work || self.has_timers();
     }
 
     pub fn push_failure(&mut self, id: EndpointId) {
@@ -154,6 +163,7 @@ impl Agenda {
 
     pub fn stop_timer(&mut self, deadline: Duration, timer: Timer) {
         self.timers.remove(&(deadline, timer));
+        self.attention = self.has_work || self.has_timers();
     }
 
     /// Whether this progress call should pay for a look at the clock.
@@ -184,7 +194,8 @@ impl Agenda {
 
     #[cfg(test)]
     pub fn assert_consistent(&self) {
-        assert!(self.attention || !(self.ready || self.has_chores() || self.has_timers()));
+        assert!(self.attention || !(self.has_work || self.has_timers()));
+        assert!(self.has_work || !(self.ready || self.has_chores()));
         assert!(self.ready || !self.has_callbacks());
     }
 

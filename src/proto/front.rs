@@ -133,6 +133,8 @@ impl<N: Nic> Core<N> {
     forward! { receiver:
         /// Takes back a buffer that the host has kept.
         fn release(buffer: RxBuffer);
+        /// Whether a peer's atomic operation has come so lately that more are likely.
+        fn expects_atomics() -> bool;
         /// Probes every sender, to win back the address handles of those that are gone.
         fn probe_all();
     }
@@ -169,6 +171,8 @@ impl<N: Nic> Core<N> {
         fn try_put_inline(id: EndpointId, remote: Remote, data: &[u8]) -> bool;
         /// Writes `data`, of at most a segment, copying it before the call returns.
         fn put(id: EndpointId, remote: Remote, data: &[u8]) -> Started;
+        /// Whether a put to `remote` would be admitted, and most likely join earlier ones.
+        fn continues_put(id: EndpointId, remote: Remote) -> bool;
         /// Takes a slot and a buffer for a write whose data the host packs.
         fn reserve_put(id: EndpointId) -> Started<Reservation>;
         /// Writes the `length` bytes that the host has packed.

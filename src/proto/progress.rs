@@ -86,7 +86,7 @@ pub fn progress<H: Host>(host: &H) -> u32 {
     sends
         + receives
         + if host.core(|core| core.shared.agenda.needs_attention()) {
-            serve(host, sends, receives)
+            attend(host, sends, receives)
         } else {
             0
         }
@@ -194,13 +194,22 @@ fn deliver<H: Host>(host: &H, mut packet: Packet) {
 
 /// Does the work that no completion carries, after this many of each kind. Returns how much.
 #[inline(never)]
-fn serve<H: Host>(host: &H, sends: u32, receives: u32) -> u32 {
+fn attend<H: Host>(host: &H, sends: u32, receives: u32) -> u32 {
     // What the last burst has left goes first, since the peer may be waiting for it.
     let mut count = host.core(|core| core.sender.seal_all(&mut core.shared));
-    count +=
-        host.core(
-            |core| if core.shared.agenda.wants_clock(sends + receives > 0) { core.run_timers() } else { 0 },
-        );
+    if host.core(|core| core.shared.agenda.wants_clock(sends + receives > 0)) {
+        count += host.core(Core::run_timers);
+    }
+    if count > 0 || host.core(|core| core.shared.agenda.has_work()) {
+        count + serve(host, receives)
+    } else {
+        0
+    }
+}
+
+#[inline(never)]
+fn serve<H: Host>(host: &H, receives: u32) -> u32 {
+    let mut count = 0;
     if host.core(|core| core.shared.agenda.has_callbacks()) {
         count += run_calls(host);
     }

@@ -21,20 +21,32 @@ impl<N: Nic> Core<N> {
     /// Takes any completion of the send queue, within a progress call.
     #[inline(always)]
     pub(super) fn route_completion(&mut self, slot: Slot, code: u8) -> Completed {
-        if code == status::OK
-            && let Some(request) = self.shared.slots.release_if(slot, |request| Some(*request))
-        {
-            return self.sender.handle_completion(&mut self.shared, slot, request);
+        if code != status::OK {
+            self.absorb(
+                cq::Entry { req_id: slot, status: code, flags: cq::QUEUE_SEND, ..Default::default() },
+                None,
+            );
+            return Completed::default();
         }
-        self.absorb(
-            cq::Entry { req_id: slot, status: code, flags: cq::QUEUE_SEND, ..Default::default() },
-            None,
-        );
+        let io = &mut self.shared;
+        match io.slots.release(slot) {
+            Some(Owner::Sender(request)) => return self.sender.handle_completion(io, slot, request),
+            Some(Owner::Receiver) => self.receiver.handle_reply_completion(io, slot, code),
+            None => io.counters.dropped.add(1),
+        }
         Completed::default()
     }
 
     /// Takes any receive completion, within a progress call. Returns its stream if that can deliver now.
+    #[inline(always)]
     pub(super) fn route_packet(&mut self, completion: cq::Entry) -> Option<StreamId> {
+        if self.receiver.try_atomic(&mut self.shared, &completion) {
+            return None;
+        }
+        if let Some((answer, to)) = self.receiver.try_answer(&mut self.shared, &completion) {
+            self.sender.take_answer(&mut self.shared, completion.src_qp, answer, to);
+            return None;
+        }
         if completion.status == status::FLUSHED {
             self.absorb(completion, None);
             return None;
@@ -127,7 +139,7 @@ impl<N: Nic> Core<N> {
             match timer {
                 Timer::Retry(id) => self.sender.handle_retry_timer(io, id),
                 Timer::Reminder(id) => self.sender.handle_reminder(io, id, now),
-                Timer::Alarm => _ = self.sender.cool_down(io),
+                Timer::Alarm => self.sender.review_alarm(io, now),
                 Timer::Trim => self.sender.handle_trim_timer(io),
                 _ => self.receiver.handle_timer(io, timer),
             }

@@ -37,6 +37,8 @@ pub struct Common {
     pub access: Access,
     pub progressing: Cell<bool>,
     pub limits: Limits,
+    /// A segment in which the host packs a put that joins others, and so needs no buffer of its own.
+    pub scratch: Cell<Option<Box<[u64]>>>,
     pub caller: Caller,
     pub loans: Loans,
     pub wakeup: Wakeup,
@@ -219,7 +221,8 @@ pub unsafe extern "C" fn event_arm<Q: DataPath>(handle: uct_iface_h, _events: c_
         let iface = unsafe { Iface::<Q>::of(handle) };
         let Some(inside) = iface.enter() else { return Ok(UCS_OK) };
         let armed = inside.with_core(|core| {
-            if core.is_ready() {
+            // UCP polls only an interface that has had a message. Otherwise each atomic would cost an interrupt.
+            if core.is_ready() || core.expects_atomics() {
                 return false;
             }
             iface.common.wakeup.arm(core.next_deadline());

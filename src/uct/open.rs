@@ -159,6 +159,7 @@ impl Opening<'_> {
         let common = Common {
             base: UnsafeCell::new(MaybeUninit::zeroed()),
             inbox: Inbox::default(),
+            scratch: Cell::new(Some(vec![0; usize::from(limits.segment).div_ceil(8)].into())),
             access,
             progressing: Cell::new(false),
             limits,

@@ -6,6 +6,7 @@ use arrayvec::ArrayVec;
 use efa_io::sq::Buffer;
 use efa_io::wqe::{Rdma, Remote};
 use uct_abi::sys::*;
+use zerocopy::IntoBytes;
 
 use super::am::piece_length;
 use super::callbacks::token;
@@ -156,6 +157,29 @@ unsafe extern "C" fn put_short_in_full<Q: DataPath>(
     })
 }
 
+#[inline(always)]
+fn put_packed<Q: DataPath>(
+    target: &Target<'_, Q>,
+    remote: Remote,
+    scratch: &[u8],
+    length: usize,
+) -> Outcome<()> {
+    #[inline(never)]
+    fn alone<Q: DataPath>(target: &Target<'_, Q>, remote: Remote, data: &[u8]) -> Outcome<()> {
+        target.start(|core, id| core.put(id, remote, data))
+    }
+    target.common().check_length("put_bcopy", length, target.common().limits.segment.into())?;
+    let data = &scratch[..length];
+    if target.iface.with_core(
+        #[inline(always)]
+        |core| core.try_join_put(target.id, remote, data),
+    ) {
+        Ok(())
+    } else {
+        alone(target, remote, data)
+    }
+}
+
 pub unsafe extern "C" fn put_bcopy<Q: DataPath>(
     ep: uct_ep_h,
     pack: uct_pack_callback_t,
@@ -166,6 +190,15 @@ pub unsafe extern "C" fn put_bcopy<Q: DataPath>(
     run(|| {
         // SAFETY: UCX passes our endpoint.
         let (target, pack) = (unsafe { Target::<Q>::of(ep) }?, pack.ok_or(UCS_ERR_INVALID_PARAM)?);
+        if target.iface.with_core(|core| core.continues_put(target.id, remote(address, key)))
+            && let Some(mut scratch) = target.common().scratch.take()
+        {
+            // SAFETY: it holds the `max_bcopy` bytes that the callback may write.
+            let length = unsafe { pack(scratch.as_mut_ptr().cast(), argument) };
+            let joined = put_packed(&target, remote(address, key), scratch.as_bytes(), length);
+            target.common().scratch.set(Some(scratch));
+            return joined.map(|()| length as isize);
+        }
         let reservation = target.start(|core, id| core.reserve_put(id))?;
         let buffer = target.iface.with_core(|core| core.reserved_bytes(reservation).as_mut_ptr());
         // SAFETY: the buffer is reserved, and holds the `max_bcopy` bytes that the callback may write.

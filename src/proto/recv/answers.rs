@@ -16,6 +16,7 @@ pub struct Answers {
 
 impl Answers {
     /// Notes what came of the next operation.
+    #[inline(always)]
     pub fn push(&mut self, outcome: Result<u64, Denial>, fetches: bool) {
         let has_room = self.unsent.len() < MAX_UNANSWERED;
         match self.unsent.back_mut() {

@@ -1,5 +1,7 @@
 //! The receive buffers.
 
+use efa_io::cq;
+
 use crate::proto::nic::{Nic, Pool, Queue, Registered};
 use crate::proto::pool::Store;
 use crate::proto::settings::Growth;
@@ -45,6 +47,13 @@ impl<B: Registered> RxPool<B> {
     #[inline(always)]
     pub fn bytes(&mut self, buffer: RxBuffer) -> &mut [u8] {
         self.store.bytes(buffer.into())
+    }
+
+    /// The bytes of a packet, if it has arrived whole.
+    #[inline(always)]
+    pub fn payload(&mut self, completion: &cq::Entry) -> Option<&[u8]> {
+        let buffer = self.store.get(completion.req_id.into()).filter(|_| completion.is_good_receive())?;
+        buffer.bytes().get(..completion.length.into())
     }
 
     /// Whether the queue stays half full if one more buffer is held back.

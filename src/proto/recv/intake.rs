@@ -11,7 +11,7 @@ use super::stream::{Expected, Reply, State};
 use super::table::Tag;
 use crate::proto::address::{Gid, Identity};
 use crate::proto::agenda::{Chore, Timer};
-use crate::proto::atomic::{Answer, Atomic, Denial};
+use crate::proto::atomic::{Addressee, Answer};
 use crate::proto::ids::StreamId;
 use crate::proto::nic::Nic;
 use crate::proto::settings::Settings;
@@ -87,7 +87,42 @@ impl<N: Nic> Receiver<N> {
         }
     }
 
-    /// Ends the delivery of a message that one of those two gave.
+    /// Carries out an atomic operation that is the next packet of the last stream.
+    #[inline(always)]
+    pub fn try_atomic(&mut self, io: &mut Shared<N>, completion: &cq::Entry) -> bool {
+        let header = Header(completion.immediate);
+        let arrived =
+            Expected { ah: completion.ah, qp: completion.src_qp, header: header.with(Kind::Message, 0) };
+        let streams = self.peers.streams();
+        let Some(id) = streams.last_id().filter(|_| header == header.with(Kind::Atomic, 0)) else {
+            return false;
+        };
+        let Some(stream) = streams.last().filter(|stream| stream.is_next(arrived)) else { return false };
+        let Some(payload) = self.buffers.payload(completion) else { return false };
+        stream.advance();
+        self.peers.carry_out(io, id, payload);
+        self.buffers.repost(io.nic.queue(), completion.req_id);
+        true
+    }
+
+    /// Takes an answer to atomic operations of ours.
+    #[inline(always)]
+    pub fn try_answer(&mut self, io: &mut Shared<N>, completion: &cq::Entry) -> Option<(Answer, Addressee)> {
+        self.read_answer(completion).inspect(|_| self.buffers.repost(io.nic.queue(), completion.req_id))
+    }
+
+    #[inline(always)]
+    fn read_answer(&mut self, completion: &cq::Entry) -> Option<(Answer, Addressee)> {
+        let completion =
+            Some(completion).filter(|it| Header(it.immediate) == Header::reply(Kind::Answer, 0))?;
+        Answer::parse(self.buffers.payload(completion)?).filter(|(_, to)| to.qkey == self.own_qkey)
+    }
+
+    pub fn expects_atomics(&mut self, io: &mut Shared<N>) -> bool {
+        self.peers.expects_atomics(io)
+    }
+
+    /// Ends the delivery of a message that was taken in place.
     #[inline(always)]
     pub fn finish_in_place(&mut self, io: &mut Shared<N>, buffer: RxBuffer, kept: bool) {
         if kept { self.buffers.hold_back() } else { self.buffers.repost(io.nic.queue(), buffer) }
@@ -118,10 +153,8 @@ impl<N: Nic> Receiver<N> {
         let header = Header(completion.immediate);
         match (header.kind()?, header.generation()) {
             (Kind::Answer, 0) => {
-                let (answer, to) =
-                    Answer::parse(&self.buffers.bytes(completion.req_id)[..completion.length.into()])?;
-                let news = News::Answered { qp: completion.src_qp, answer, to };
-                (to.qkey == self.own_qkey).then_some(Verdict::Unnumbered(Arrival::News(news)))
+                let (answer, to) = self.read_answer(&completion)?;
+                Some(Verdict::Unnumbered(Arrival::News(News::Answered { qp: completion.src_qp, answer, to })))
             }
             (kind, 0) => self.classify_introduced(io, completion, kind),
             (kind, _) if !kind.is_numbered() => None,
@@ -275,16 +308,7 @@ impl<N: Nic> Receiver<N> {
                         }
                     });
                 }
-                Kind::Atomic => {
-                    let (outcome, fetches) = match Atomic::parse(packet.bytes(&mut self.buffers)) {
-                        Some((atomic, fetches)) => (io.nic.apply(&atomic), fetches),
-                        None => (Err(Denial::Malformed), false),
-                    };
-                    if !stream.answers().has_unsent() {
-                        io.agenda.push_chore(Chore::Answers(id));
-                    }
-                    stream.answers().push(outcome, fetches);
-                }
+                Kind::Atomic => self.peers.carry_out(io, id, packet.bytes(&mut self.buffers)),
                 Kind::Close => {
                     self.peers.close(io, id);
                     self.sweep(io);
@@ -324,6 +348,7 @@ impl<N: Nic> Receiver<N> {
     }
 
     /// Takes back the buffers of streams that have ended.
+    #[inline(always)]
     fn sweep(&mut self, io: &mut Shared<N>) {
         while let Some(packet) = self.peers.pop_discarded() {
             io.counters.dropped.add(1);

@@ -11,6 +11,7 @@ use super::stream::{Reply, State};
 use super::table::{PER_QUEUE_PAIR, Table};
 use crate::proto::address::{Gid, Identity};
 use crate::proto::agenda::{Chore, Timer};
+use crate::proto::atomic::{Atomic, Denial};
 use crate::proto::fault;
 use crate::proto::ids::StreamId;
 use crate::proto::nic::Nic;
@@ -22,6 +23,15 @@ use crate::proto::wire::QKEYS;
 const DISCARD_DELAY: Duration = Duration::from_secs(1);
 /// Pause before a reply that did not get through is tried again.
 const REPLY_DELAY: Duration = Duration::from_millis(5);
+/// How long after an atomic operation another is expected.
+const ATOMIC_WATCH: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy)]
+enum LastAtomic {
+    JustNow,
+    Before(Duration),
+    LongAgo,
+}
 
 /// Whether the sender of a stream that gives up its address handle can come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,11 +46,17 @@ pub struct Peers<N: Nic> {
     replies: Replies<N>,
     /// Packets of streams that have ended, whose buffers the receiver has yet to take back.
     discarded: Vec<Packet>,
+    last_atomic: LastAtomic,
 }
 
 impl<N: Nic> Peers<N> {
     pub fn new(own: Identity) -> Self {
-        Self { streams: Table::new(own.qkey), replies: Replies::new(own), discarded: Vec::new() }
+        Self {
+            streams: Table::new(own.qkey),
+            replies: Replies::new(own),
+            discarded: Vec::new(),
+            last_atomic: LastAtomic::LongAgo,
+        }
     }
 
     #[inline(always)]
@@ -137,7 +153,34 @@ impl<N: Nic> Peers<N> {
         self.replies.send(io, &mut self.streams, id)
     }
 
-    /// The same for its answers to atomic operations.
+    /// Carries out the stream's next atomic operation. Those that fetch nothing share an answer.
+    #[inline(always)]
+    pub fn carry_out(&mut self, io: &mut Shared<N>, id: StreamId, payload: &[u8]) {
+        let (outcome, fetches) = match Atomic::parse(payload) {
+            Some((atomic, fetches)) => (io.nic.apply(&atomic), fetches),
+            None => (Err(Denial::Malformed), false),
+        };
+        let answers = self.streams[id].answers();
+        let is_first = !answers.has_unsent();
+        answers.push(outcome, fetches);
+        self.last_atomic = LastAtomic::JustNow;
+        if is_first && fetches {
+            self.send_answers(io, id);
+        } else if is_first {
+            io.agenda.push_chore(Chore::Answers(id));
+        }
+    }
+
+    pub fn expects_atomics(&mut self, io: &mut Shared<N>) -> bool {
+        self.last_atomic = match self.last_atomic {
+            LastAtomic::JustNow => LastAtomic::Before(io.nic.now()),
+            LastAtomic::Before(time) if io.nic.now() < time + ATOMIC_WATCH => LastAtomic::Before(time),
+            _ => LastAtomic::LongAgo,
+        };
+        !matches!(self.last_atomic, LastAtomic::LongAgo)
+    }
+
+    /// Sends its answers to atomic operations, and returns as [`Self::send_reply`].
     pub fn send_answers(&mut self, io: &mut Shared<N>, id: StreamId) -> bool {
         self.replies.send_answers(io, &mut self.streams, id)
     }
@@ -186,7 +229,9 @@ impl<N: Nic> Peers<N> {
                 let Some(stream) = self.streams.get(id) else { return };
                 stream.answers().note_completion(answer, code == status::OK);
                 if code == status::OK {
-                    self.send_answers(io, id);
+                    if stream.answers().has_unsent() {
+                        self.send_answers(io, id);
+                    }
                 } else if self.judge(io, id, code) {
                     io.start_timer(REPLY_DELAY, Timer::Answers(id));
                 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use efa_io::wqe::{Destination, Wqe};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use srd_counters::Cargo;
 
 use super::stream::Reply;
@@ -58,7 +58,8 @@ pub struct Stranger {
 /// The replies in the device, and the order of probing.
 pub struct Replies<N: Nic> {
     own: Identity,
-    posted: FxHashMap<Slot, (Purpose, Handle<N>)>,
+    /// By slot.
+    posted: Vec<Option<(Purpose, Handle<N>)>>,
     order: VecDeque<StreamId>,
     /// The streams in `order`.
     listed: FxHashSet<StreamId>,
@@ -73,7 +74,7 @@ impl<N: Nic> Replies<N> {
     pub fn new(own: Identity) -> Self {
         Self {
             own,
-            posted: FxHashMap::default(),
+            posted: Vec::new(),
             order: VecDeque::new(),
             listed: FxHashSet::default(),
             deferred: VecDeque::new(),
@@ -161,7 +162,7 @@ impl<N: Nic> Replies<N> {
     pub fn tell_stranger(&mut self, io: &mut Shared<N>, stranger: Stranger) {
         let (purpose, Stranger { sender, conn_sn, generation }) = (Purpose::Stranger(stranger), stranger);
         if self.may_tell_stranger(io)
-            && self.posted.values().all(|posted| posted.0 != purpose)
+            && self.posted.iter().flatten().all(|posted| posted.0 != purpose)
             && let Ok(handle) = io.nic.resolve(sender.gid)
         {
             let (header, payload) =
@@ -189,14 +190,22 @@ impl<N: Nic> Replies<N> {
         entry.set_inline_send(to, header.0, payload).expect("a reply fits any entry");
         io.post(&entry, slot, Tally::inline(Cargo::Control, payload.len()), Doorbell::Now);
         self.doubtful += usize::from(purpose.is_doubtful());
-        self.posted.insert(slot, (purpose, handle));
+        if self.posted.len() <= slot.into() {
+            self.posted.resize_with(usize::from(slot) + 1, || None);
+        }
+        self.posted[usize::from(slot)] = Some((purpose, handle));
     }
 
     /// The reply that was in `slot`, and the address handle that it kept.
+    #[inline(always)]
     pub fn take_completed(&mut self, slot: Slot) -> Option<(Purpose, Handle<N>)> {
-        self.posted.remove(&slot).inspect(|(purpose, _)| self.doubtful -= usize::from(purpose.is_doubtful()))
+        self.posted
+            .get_mut(usize::from(slot))?
+            .take()
+            .inspect(|(purpose, _)| self.doubtful -= usize::from(purpose.is_doubtful()))
     }
 
+    #[inline(always)]
     pub fn send_deferred_probes(&mut self, io: &mut Shared<N>, streams: &mut Streams<N>) {
         while !self.probes_must_wait(io)
             && let Some(id) = self.deferred.pop_front()
@@ -246,8 +255,11 @@ impl<N: Nic> Replies<N> {
 
     #[cfg(test)]
     pub fn assert_consistent(&self, io: &Shared<N>) {
-        assert_eq!(self.posted.len(), io.slots.depth() - io.slots.free() - io.slots.requests());
-        assert_eq!(self.doubtful, self.posted.values().filter(|it| it.0.is_doubtful()).count());
+        assert_eq!(
+            self.posted.iter().flatten().count(),
+            io.slots.depth() - io.slots.free() - io.slots.requests()
+        );
+        assert_eq!(self.doubtful, self.posted.iter().flatten().filter(|it| it.0.is_doubtful()).count());
         assert_eq!(self.listed.len(), self.order.len());
     }
 }

@@ -94,6 +94,11 @@ impl<H: AddressHandle> Table<H> {
         self.items.get_mut(self.last).map(|item| &mut item.stream)
     }
 
+    #[inline(always)]
+    pub fn last_id(&self) -> Option<StreamId> {
+        self.items.get(self.last).map(|item| StreamId { index: self.last as u32, serial: item.serial })
+    }
+
     /// Sends every next packet the long way.
     pub fn forget_last(&mut self) {
         self.last = usize::MAX;

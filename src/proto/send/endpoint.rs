@@ -131,6 +131,7 @@ impl Endpoint {
         self.untold.take()
     }
 
+    #[inline(always)]
     pub fn queue_call(&mut self, agenda: &mut Agenda, id: EndpointId, call: Call) {
         self.queues().calls.push_back(call);
         agenda.push_caller(id);
@@ -141,8 +142,14 @@ impl Endpoint {
         self.queues.as_mut()?.calls.pop_front()
     }
 
+    #[inline(always)]
     fn queues(&mut self) -> &mut Queues {
-        self.queues.get_or_insert_default()
+        #[cold]
+        #[inline(never)]
+        fn empty() -> Box<Queues> {
+            Box::default()
+        }
+        self.queues.get_or_insert_with(empty)
     }
 }
 

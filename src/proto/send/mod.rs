@@ -4,6 +4,7 @@
 //! The modules here each own one kind of state. Those in [`steps`] hold none: they are the
 //! sender's procedures, which move an operation between the owners.
 
+mod alarm;
 mod backlog;
 mod buffers;
 mod call;

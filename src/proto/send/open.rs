@@ -70,11 +70,9 @@ impl OpenEntry {
     pub fn add_message(&mut self, buffer: &mut [u8], id: u8, payload: &(impl Payload + ?Sized)) -> bool {
         let part = wire::part_len(payload.length());
         let start = if matches!(self.contents, Contents::Messages) { self.grow(part) } else { None };
-        start
-            .map(|start| {
-                payload.copy_to(wire::emit_part(&mut buffer[start..start + part], id, payload.length()))
-            })
-            .is_some()
+        let Some(start) = start else { return false };
+        payload.copy_to(wire::emit_part(&mut buffer[start..][..part], id, payload.length()));
+        true
     }
 
     /// Makes the first part of the message of `length` bytes that is at the start of `buffer`.
@@ -89,8 +87,12 @@ impl OpenEntry {
     /// Makes room for a put, if it continues the earlier ones. Returns where its bytes go.
     #[inline(always)]
     pub fn add_bytes(&mut self, remote: Remote, length: usize) -> Option<usize> {
-        let continues = matches!(self.contents, Contents::Bytes(first) if past(first, self.length) == remote);
-        if continues { self.grow(length) } else { None }
+        if self.takes_bytes_at(remote) { self.grow(length) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn takes_bytes_at(&self, remote: Remote) -> bool {
+        matches!(self.contents, Contents::Bytes(first) if past(first, self.length) == remote)
     }
 
     /// Adds a transfer, if it continues the earlier ones.

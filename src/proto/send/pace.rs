@@ -5,18 +5,12 @@
 
 use std::time::Duration;
 
-use crate::proto::agenda::Timer;
+use super::alarm::Alarm;
 use crate::proto::nic::Nic;
 use crate::proto::shared::Shared;
 
 /// What the device is taken to need for an entry: the slowest that it is likely to be.
 const ENTRY_TIME: Duration = Duration::from_micros(1);
-/// How long an open entry can wait for a call, before the alarm brings the background thread.
-const ALARM_DELAY: Duration = Duration::from_micros(150);
-/// A burst pushes the alarm back when less than this is left, so that it never goes off meanwhile.
-const ALARM_MARGIN: Duration = Duration::from_micros(60);
-/// A progress call stops the alarm this long before it would go off for nothing.
-const ALARM_NOTICE: Duration = Duration::from_micros(15);
 /// Entries that go out by themselves at the start of a burst, if the alarm has to be set for it.
 /// Below that, setting it costs more than joining saves.
 const COLD_LEAD: u32 = 7;
@@ -51,15 +45,16 @@ pub struct Pace {
     last_look: Duration,
     /// When the device will have started all that it was given.
     starves_at: Duration,
-    /// When the alarm goes off.
-    alarm: Option<Duration>,
+    /// The last time between two looks that was too long for a burst.
+    pause: Duration,
+    alarm: Alarm,
     enabled: bool,
 }
 
 impl Pace {
     pub fn new(enabled: bool) -> Self {
         let lead = if enabled { COLD_LEAD } else { u32::MAX };
-        let (last_look, starves_at) = Default::default();
+        let (last_look, starves_at, pause, alarm) = Default::default();
         Self {
             lead,
             fresh_lead: lead,
@@ -69,7 +64,8 @@ impl Pace {
             stride: 0,
             last_look,
             starves_at,
-            alarm: None,
+            pause,
+            alarm,
             enabled,
         }
     }
@@ -138,12 +134,13 @@ impl Pace {
     pub fn look<N: Nic>(&mut self, io: &mut Shared<N>) -> Rate {
         let now = io.nic.now();
         let operations = (self.stride - self.credit).clamp(1, STRIDES[1]);
-        if now.saturating_sub(std::mem::replace(&mut self.last_look, now)) >= operations * ENTRY_TIME {
+        let elapsed = now.saturating_sub(std::mem::replace(&mut self.last_look, now));
+        if elapsed >= operations * ENTRY_TIME {
+            self.pause = elapsed;
             return Rate::Slow;
         }
-        if self.alarm.is_none_or(|alarm| alarm < now + ALARM_MARGIN) {
-            self.set_alarm(io, Some(now + ALARM_DELAY));
-        }
+        self.alarm.require(io, now, self.pause);
+        self.fresh_lead = WARM_LEAD;
         let begins = self.stride == 0;
         self.stride = STRIDES[usize::from(!begins)];
         self.credit = self.stride;
@@ -165,22 +162,17 @@ impl Pace {
         (self.credit, self.stride) = (0, 0);
     }
 
-    /// Stops the alarm, which no open entry needs any more.
-    pub fn cool_down<N: Nic>(&mut self, io: &mut Shared<N>) {
-        if self.alarm.is_some() {
-            self.set_alarm(io, None);
+    /// Takes the alarm's own timer, while no entry is open.
+    pub fn review_alarm<N: Nic>(&mut self, io: &mut Shared<N>, now: Duration) {
+        if !self.alarm.renew(io, now) {
+            self.cool_down(io);
         }
     }
 
-    #[inline(never)]
-    fn set_alarm<N: Nic>(&mut self, io: &mut Shared<N>, alarm: Option<Duration>) {
-        if let Some(earlier) = std::mem::replace(&mut self.alarm, alarm) {
-            io.agenda.stop_timer(earlier - ALARM_NOTICE, Timer::Alarm);
+    /// Stops the alarm, which no open entry needs any more.
+    pub fn cool_down<N: Nic>(&mut self, io: &mut Shared<N>) {
+        if self.alarm.stop(io) {
+            self.fresh_lead = COLD_LEAD;
         }
-        if let Some(alarm) = alarm {
-            io.agenda.start_timer(alarm - ALARM_NOTICE, Timer::Alarm);
-        }
-        io.nic.set_alarm(alarm.map(|_| ALARM_DELAY));
-        self.fresh_lead = if alarm.is_some() { WARM_LEAD } else { COLD_LEAD };
     }
 }

@@ -44,7 +44,7 @@ impl<N: Nic> Sender<N> {
     }
 
     /// Ends the operations that an answer from queue pair `qp` is for.
-    pub(super) fn take_answer(&mut self, io: &mut Shared<N>, qp: u16, answer: Answer, to: Addressee) {
+    pub fn take_answer(&mut self, io: &mut Shared<N>, qp: u16, answer: Answer, to: Addressee) {
         let Some(connection) = self.connections.find_by_number(to.conn_sn) else { return };
         let peer = self.connections[connection].peer();
         if (peer.qp, peer.qkey) != (qp, to.peer_qkey) {

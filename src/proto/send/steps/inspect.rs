@@ -51,7 +51,7 @@ impl<N: Nic> Sender<N> {
             assert_eq!(self.connections[id].open_entry().is_some(), self.open_entries.contains(&id));
         }
         assert_eq!(io.counters.connections.get(), self.connections.len() as u64);
-        assert!(io.agenda.needs_attention() || !(self.has_runnable() || self.has_open_entries()));
+        assert!(io.agenda.has_work() || !(self.has_runnable() || self.has_open_entries()));
         for connection in self.connections.iter() {
             connection.assert_consistent(&io.agenda, count(&|it| it.connection == connection.id()));
             assert_eq!(connection.line().is_scheduled(), self.scheduler.is_runnable(connection.id()));

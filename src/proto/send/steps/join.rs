@@ -6,9 +6,11 @@ use crate::proto::ids::{EndpointId, Token};
 use crate::proto::nic::Nic;
 use crate::proto::send::Sender;
 use crate::proto::send::buffers::TxPool;
+use crate::proto::send::endpoint::Endpoint;
 use crate::proto::send::open::OpenEntry;
 use crate::proto::send::operation::{Reservation, Transfer};
-use crate::proto::send::pace::Rate;
+use crate::proto::send::pace::{Pace, Rate};
+use crate::proto::send::table::{Connections, Endpoints};
 use crate::proto::shared::Shared;
 use crate::proto::slots::{Owner, Slot};
 
@@ -16,20 +18,42 @@ use crate::proto::slots::{Owner, Slot};
 const MAX_OPEN: usize = 256;
 
 impl<N: Nic> Sender<N> {
-    /// Has `add` put an operation into the endpoint's open entry, if there is one and nothing is in
-    /// the way. The endpoint may be unknown.
+    /// The endpoint's open entry, if it has one and nothing is in the way. The endpoint may be unknown.
+    #[inline(always)]
+    fn joinable<'a>(
+        endpoints: &'a mut Endpoints,
+        connections: &'a mut Connections<N>,
+        pace: &Pace,
+        id: EndpointId,
+    ) -> Option<(&'a mut Endpoint, &'a mut OpenEntry)> {
+        let endpoint = pace.has_credit().then(|| endpoints.get_mut(id))??;
+        let open = connections.get_mut(endpoint.connection())?.open_entry()?;
+        (open.endpoint() == id && (endpoint.is_clear() || endpoint.is_clear_in_turn()))
+            .then_some((endpoint, open))
+    }
+
+    /// Whether a put to `remote` would continue the open entry, and be admitted even if it did not fit.
+    #[inline(always)]
+    pub fn continues_put(&mut self, io: &mut Shared<N>, id: EndpointId, remote: Remote) -> bool {
+        Self::joinable(&mut self.endpoints, &mut self.connections, &self.pace, id)
+            .is_some_and(|(_, open)| open.takes_bytes_at(remote))
+            && self.shares.is_ample(io.slots.free())
+            && self.buffers.has_free()
+    }
+
+    /// Has `add` put an operation into that entry.
     #[inline(always)]
     pub(super) fn try_join(
         &mut self,
         id: EndpointId,
         add: impl FnOnce(&mut OpenEntry, &mut TxPool<N::Buffer>) -> bool,
     ) -> bool {
-        let Some(endpoint) = self.endpoints.get_mut(id) else { return false };
-        let Some(connection) = self.connections.get_mut(endpoint.connection()) else { return false };
-        let Some(open) = connection.open_entry().filter(|open| open.endpoint() == id) else { return false };
-        let joins = self.pace.has_credit()
-            && (endpoint.is_clear() || endpoint.is_clear_in_turn())
-            && add(open, &mut self.buffers);
+        let Some((endpoint, open)) =
+            Self::joinable(&mut self.endpoints, &mut self.connections, &self.pace, id)
+        else {
+            return false;
+        };
+        let joins = add(open, &mut self.buffers);
         if joins {
             endpoint.spend();
             self.pace.spend_credit();
@@ -67,21 +91,28 @@ impl<N: Nic> Sender<N> {
         handler: u8,
         payload: &(impl Payload + ?Sized),
     ) -> bool {
-        self.try_join(id, |open, buffers| {
-            buffers
-                .get(open.reservation().buffer)
-                .is_some_and(|buffer| open.add_message(buffer, handler, payload))
-        })
+        self.try_join(
+            id,
+            #[inline(always)]
+            |open, buffers| {
+                let Some(buffer) = buffers.get(open.reservation().buffer) else { return false };
+                open.add_message(buffer, handler, payload)
+            },
+        )
     }
 
     #[inline(always)]
     pub fn try_join_put(&mut self, id: EndpointId, remote: Remote, data: &[u8]) -> bool {
         !data.is_empty()
-            && self.try_join(id, |open, buffers| {
-                let Some(start) = open.add_bytes(remote, data.len()) else { return false };
-                data.copy_to(&mut buffers.bytes(open.reservation().buffer, 0)[start..]);
-                true
-            })
+            && self.try_join(
+                id,
+                #[inline(always)]
+                |open, buffers| {
+                    let Some(start) = open.add_bytes(remote, data.len()) else { return false };
+                    data.copy_to(&mut buffers.bytes(open.reservation().buffer, 0)[start..]);
+                    true
+                },
+            )
     }
 
     #[inline(always)]
@@ -92,7 +123,11 @@ impl<N: Nic> Sender<N> {
         transfer: Transfer,
         completion: Option<Token>,
     ) -> bool {
-        self.try_join(id, |open, _| open.add_transfer(direction, transfer, completion))
+        self.try_join(
+            id,
+            #[inline(always)]
+            |open, _| open.add_transfer(direction, transfer, completion),
+        )
     }
 
     /// Whether a short message should wait for company. `reserved` is how many slots it has already.

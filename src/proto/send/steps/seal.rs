@@ -1,5 +1,7 @@
 //! Posts open entries.
 
+use std::time::Duration;
+
 use efa_io::sq;
 use efa_io::wqe::Wqe;
 use srd_counters::Cargo;
@@ -43,6 +45,11 @@ impl<N: Nic> Sender<N> {
     pub fn cool_down(&mut self, io: &mut Shared<N>) -> u32 {
         self.pace.cool_down(io);
         self.seal_all(io)
+    }
+
+    pub fn review_alarm(&mut self, io: &mut Shared<N>, now: Duration) {
+        self.seal_all(io);
+        self.pace.review_alarm(io, now);
     }
 
     #[inline(never)]
