@@ -125,6 +125,9 @@ pub const PROTOCOLS: &[ForProtocols] = &[
             it.endpoint.handles_errors && by_rdma
         },
     ),
+    ("On a shared NIC, UCP rates small hinted gets alike either way, and nanoseconds tip it. Zero-copy is no loss.", |it| {
+        it.operation == "get(multi)" && it.endpoint.ranks > 1 && it.size <= 4096 && it.plugin.method == ZeroCopy
+    }),
     ("A short put needs no request, and a wide entry holds it inline.", |it| {
         it.operation.starts_with("put") && it.on_srd() && it.size <= 1024 && it.plugin.method == Short
     }),

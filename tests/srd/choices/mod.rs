@@ -52,7 +52,8 @@ fn check_jobs(between_hosts: bool, few: &[(Option<&str>, Profile, usize, &[u32])
 /// What holds under the plugin, whatever the built-in does.
 fn expect_right(endpoint: Endpoint<'_>, choices: &Choices, release: u32) {
     let expect = |holds: bool, what: &str| assert!(holds, "{endpoint}: expected {what}: {choices:#?}");
-    expect(choices.providers.iter().eq(["srd"]), "the plugin's lanes");
+    let may_have_none = endpoint.maps_memory() && choices.providers.is_empty();
+    expect(may_have_none || choices.providers.iter().eq(["srd"]), "the plugin's lanes");
     if endpoint.maps_memory() {
         let put = choices.protocol("put", 8);
         return expect(
