@@ -17,6 +17,8 @@ const RANKING_LATENCY: f64 = 0.6e-6;
 const LATENCY: f64 = 10e-6;
 /// What the device adds to fetch a payload that is not inline.
 const FETCH_LATENCY: f64 = 0.5e-6;
+/// How often a queue pair starts an entry.
+const ENTRY_TIME: f64 = 0.5e-6;
 /// Host time to build and post an entry.
 const POST_TIME: f64 = 10e-9;
 /// Host time to take a send buffer and call the pack function.
@@ -27,9 +29,6 @@ const DOORBELL_TIME: f64 = 40e-9;
 const COMPLETION_TIME: f64 = 20e-9;
 /// What UCP assumes that copying a byte takes.
 const COPY_TIME: f64 = 1.0 / (7000.0 * 1024.0 * 1024.0);
-/// The part of the link that fragments of messages are said to get. Where many ranks share a NIC,
-/// UCP sees the link as the only limit, and would find no reason for rendezvous below megabytes.
-const FRAGMENT_SHARE: f64 = 0.9;
 /// The most NICs that UCP spreads a rendezvous over by default.
 const RAILS: usize = 2;
 
@@ -38,8 +37,7 @@ const RAILS: usize = 2;
 pub struct Costs {
     /// Bytes per second.
     bandwidth: f64,
-    /// Charged to the receiver of each fragment of a message.
-    fragment_time: f64,
+    charges: Charges,
 }
 
 impl Costs {
@@ -51,7 +49,8 @@ impl Costs {
             domain.pci_position().map(|(name, path)| unsafe { pci_bandwidth(name.as_ptr(), path.as_ptr()) });
         let bandwidth = domain.device.info.bandwidth.min(bus.unwrap_or(f64::INFINITY));
         let rails = domain.plugin.nics.in_use().clamp(1, RAILS);
-        Self { bandwidth, fragment_time: fragment_time(message as f64, 1.0 / (bandwidth * rails as f64)) }
+        let (fragment, byte_time) = (message as f64, 1.0 / (bandwidth * rails as f64));
+        Self { bandwidth, charges: Charges::new(fragment, byte_time, Thresholds::new(fragment, byte_time)) }
     }
 
     /// Fills in what UCP ranks transports by.
@@ -60,46 +59,92 @@ impl Costs {
             (RANKING_LATENCY, COMPLETION_TIME, self.bandwidth);
     }
 
-    fn estimate(&self, operation: Option<u32>) -> PerfEstimate {
+    fn estimate(&self, operation: Option<u32>, is_control: bool) -> PerfEstimate {
         use operation::*;
         let (pack, completion, fetch) = match operation {
             Some(AM_BCOPY | PUT_BCOPY | GET_BCOPY) => (PACK_TIME, 0.0, FETCH_LATENCY),
             Some(AM_ZCOPY | PUT_ZCOPY | GET_ZCOPY) => (0.0, COMPLETION_TIME, FETCH_LATENCY),
             _ => (0.0, 0.0, 0.0),
         };
-        let (recv_overhead, bandwidth) = match operation {
-            // Were its bandwidth shared, a full node's hinted sends would go by rendezvous from 150 bytes.
-            Some(AM_SHORT) => (COMPLETION_TIME, Bandwidth::Dedicated(self.bandwidth)),
-            Some(AM_BCOPY | AM_ZCOPY) => {
-                (self.fragment_time, Bandwidth::Shared(self.bandwidth * FRAGMENT_SHARE))
-            }
-            _ => (COMPLETION_TIME, Bandwidth::Shared(self.bandwidth)),
-        };
-        PerfEstimate {
+        let plain = PerfEstimate {
             send_pre_overhead: POST_TIME + pack,
             send_post_overhead: DOORBELL_TIME + completion,
-            recv_overhead,
-            bandwidth,
+            recv_overhead: COMPLETION_TIME,
+            bandwidth: Bandwidth::Shared(self.bandwidth),
             latency: LATENCY + fetch,
+        };
+        let Charges { fragment, control, control_latency } = self.charges;
+        match operation {
+            // Were its bandwidth shared, a full node's hinted sends would go by rendezvous from 150 bytes.
+            Some(AM_SHORT) => PerfEstimate { bandwidth: Bandwidth::Dedicated(self.bandwidth), ..plain },
+            Some(AM_BCOPY) if is_control => {
+                PerfEstimate { recv_overhead: control, latency: control_latency, ..plain }
+            }
+            Some(AM_BCOPY | AM_ZCOPY) => PerfEstimate {
+                // A hinted send is rated by its receiver alone, and zero-copy is to win that tie.
+                recv_overhead: fragment + pack,
+                bandwidth: Bandwidth::Shared(self.bandwidth * Charges::FRAGMENT_SHARE),
+                ..plain
+            },
+            _ => plain,
         }
     }
 }
 
-/// The charge for each fragment that makes a send without a hint go by rendezvous from the same size
-/// as under the built-in srd, when RDMA takes `byte_time` a byte.
-///
-/// UCP weighs one message alone, for which eager saves two trips up to hundreds of kilobytes. But a
-/// stream of such messages pays for the trips once, and for entries and copies every time. Between the
-/// built-in's threshold and any other, one of the two patterns would be slower than under the built-in.
-fn fragment_time(fragment: f64, byte_time: f64) -> f64 {
-    // What the built-in's figures come to: for rendezvous over eager, and for an eager byte.
-    const EXTRA_TIME: f64 = 3.15e-6;
-    const EAGER_BYTE_TIME: f64 = 0.174e-9;
-    // Further up, the charge would be too small to bring rendezvous under 512 KiB on a shared NIC.
-    const HIGHEST: f64 = 48.0 * 1024.0;
-    let threshold = (EXTRA_TIME / (EAGER_BYTE_TIME - byte_time).max(0.0)).min(HIGHEST).max(2.0 * fragment);
-    // Rendezvous pays the charge twice for its control messages, and eager once more than it has fragments.
-    (2.0 * (LATENCY + FETCH_LATENCY) - threshold * (COPY_TIME - byte_time)) / (threshold / fragment - 1.0)
+/// The sizes from which sends should go by rendezvous. Eager saves two trips, which a stream of messages
+/// pays for once, and costs entries and copies, which it pays for every time.
+struct Thresholds {
+    hinted: f64,
+    unhinted: f64,
+}
+
+impl Thresholds {
+    /// For packets of `fragment` bytes, and RDMA that takes `byte_time` a byte.
+    fn new(fragment: f64, byte_time: f64) -> Self {
+        // Past this, two trips no longer show in a window of 64.
+        const LONGEST_EAGER: f64 = 66.0 * 1024.0;
+        // What the built-in srd's figures come to: for rendezvous over eager, and for an eager byte.
+        const EXTRA_TIME: f64 = 3.15e-6;
+        const EAGER_BYTE_TIME: f64 = 0.174e-9;
+        if fragment * byte_time > ENTRY_TIME {
+            // The link is the limit, so eager loses nothing.
+            return Self { hinted: LONGEST_EAGER, unhinted: LONGEST_EAGER };
+        }
+        // Rendezvous takes two entries at the receiver, so two packets, less their headers, are no slower.
+        let hinted = 1.95 * fragment;
+        // Either side of the built-in's threshold, single messages or streams would be slower than under it.
+        let built_in = EXTRA_TIME / (EAGER_BYTE_TIME - byte_time).max(0.0);
+        Self { hinted, unhinted: built_in.min(LONGEST_EAGER).max(hinted) }
+    }
+}
+
+/// Times that are not real. UCP takes no threshold from a transport, and these make it derive ours.
+#[derive(Clone, Copy, Debug)]
+struct Charges {
+    /// The receiver's, for each fragment of a message.
+    fragment: f64,
+    /// The receiver's, for each of the two control messages of a rendezvous.
+    control: f64,
+    /// Their latency, which is negative where it has to take back some of that.
+    control_latency: f64,
+}
+
+impl Charges {
+    /// What an eager byte is made to cost. It is more than the link takes for one, even shared among
+    /// eight ranks, so that the thresholds depend little on their number.
+    const BYTE_TIME: f64 = 1e-9;
+    /// The part of the link that fragments are said to get. On a link that is shared further still,
+    /// UCP would otherwise find no reason for rendezvous below megabytes.
+    const FRAGMENT_SHARE: f64 = 0.875;
+
+    /// UCP rates a hinted send by the busiest of the two hosts and the link, without latency, and any
+    /// other by the sum of all. Eager pays the charge once more than it has fragments.
+    fn new(fragment: f64, byte_time: f64, thresholds: Thresholds) -> Self {
+        let fragment = fragment * (Self::BYTE_TIME - COPY_TIME);
+        let control = fragment + thresholds.hinted * Self::BYTE_TIME;
+        let eager_less_rdma = fragment + thresholds.unhinted * (Self::BYTE_TIME - byte_time);
+        Self { fragment, control, control_latency: eager_less_rdma / 2.0 - control }
+    }
 }
 
 pub unsafe extern "C" fn estimate_perf(iface: uct_iface_h, attr: *mut PerfAttr) -> ucs_status_t {
@@ -110,7 +155,9 @@ pub unsafe extern "C" fn estimate_perf(iface: uct_iface_h, attr: *mut PerfAttr) 
             common.caller.note_keepalive();
         }
         let operation = (asked & PerfAttr::OPERATION != 0).then(|| (*attr).operation);
-        common.host.fill_perf_attr(attr, &common.limits.costs.estimate(operation));
+        // UCP counts no bytes for a control message.
+        let is_control = asked & PerfAttr::BANDWIDTH == 0;
+        common.host.fill_perf_attr(attr, &common.limits.costs.estimate(operation, is_control));
         Ok(UCS_OK)
     })
 }

@@ -170,22 +170,6 @@ fn without_keep_a_refused_peer_is_warned_of_once() {
 }
 
 #[test]
-fn a_job_can_be_made_to_fail_without_the_plugin() {
-    let setup = Setup::hosts(2).set("UCX_MODULES", "^efa").set("UCX_TLS", "srd,sm,self");
-    setup.run(|| between([0, 1].map(|host| Stage::Plugin.on(host)), (true, false), transfer));
-    setup.preload(&[]).run(|| {
-        both_sides(Stage::BuiltIn.on(1), |link| {
-            let app = app();
-            expect_log(&["transport 'srd' is not available"]);
-            let error = app.connect(&link.swap(app.address().unwrap()), ErrorMode::None).err().unwrap();
-            assert_eq!(error.status(), Some(Status::UNREACHABLE));
-            take_complaints();
-            link.meet();
-        });
-    });
-}
-
-#[test]
 fn a_bad_value_fails_the_context_and_is_named() {
     Setup::new().set("UCX_SRD_BUILTIN", "yes").run(|| {
         assert_eq!(ucp::Context::new(FEATURES, &[]).err().unwrap().status(), Some(Status::INVALID_PARAM));

@@ -232,6 +232,7 @@ impl PerfAttr {
     pub const OPERATION: u64 = 1 << 0;
     /// The bit of `send_pre_overhead`. Each later field has the next bit.
     pub const FIRST_OUTPUT: u64 = 1 << 5;
+    pub const BANDWIDTH: u64 = 1 << 8;
 
     /// The bit of `max_inflight_eps`, which `path_bandwidth` has moved.
     pub const fn max_inflight_eps(release: crate::Release) -> u64 {
@@ -317,6 +318,7 @@ pub const FACTS: &[(&str, u64)] = facts! {
     "UCT_EP_IS_CONNECTED_FIELD_IFACE_ADDR" = ConnectedParams::IFACE_ADDR,
     "UCT_PERF_ATTR_FIELD_OPERATION" = PerfAttr::OPERATION,
     "UCT_PERF_ATTR_FIELD_SEND_PRE_OVERHEAD" = PerfAttr::FIRST_OUTPUT,
+    "UCT_PERF_ATTR_FIELD_BANDWIDTH" = PerfAttr::BANDWIDTH,
     "UCT_PERF_ATTR_FIELD_MAX_INFLIGHT_EPS" = PerfAttr::max_inflight_eps(crate::Release::LATEST),
     "UCT_EP_OP_AM_SHORT" = operation::AM_SHORT,
     "UCT_EP_OP_AM_BCOPY" = operation::AM_BCOPY,

@@ -120,13 +120,34 @@ pub const PROTOCOLS: &[ForProtocols] = &[
     (
         "Under peer error handling the built-in has no RDMA, so it sends messages where the plugin reads or writes.",
         |it| {
-            let by_rdma =
-                if it.is_send() { it.plugin.method == Rendezvous } else { it.built_in.method == Emulation };
+            let by_rdma = it.plugin.method == Rendezvous || it.built_in.method == Emulation;
             it.endpoint.handles_errors && by_rdma
         },
     ),
-    ("On a shared NIC, UCP rates small hinted gets alike either way, and nanoseconds tip it. Zero-copy is no loss.", |it| {
-        it.operation == "get(multi)" && it.endpoint.ranks > 1 && it.size <= 4096 && it.plugin.method == ZeroCopy
+    (
+        "On a shared NIC, UCP rates small hinted gets alike either way, and nanoseconds tip it. Zero-copy is no loss.",
+        |it| {
+            it.operation == "get(multi)"
+                && it.endpoint.ranks > 1
+                && it.size <= 4096
+                && it.plugin.method == ZeroCopy
+        },
+    ),
+    (
+        "One link of 100 Gb/s is slower than entries and copies, so eager saves two trips and loses nothing.",
+        |it| {
+            let slow = it.endpoint.job.profile.gbps == 100 && it.endpoint.job.nics == 1;
+            slow && it.is_send()
+                && it.on_srd()
+                && it.size < 100 << 10
+                && [Copy, ZeroCopy].contains(&it.plugin.method)
+        },
+    ),
+    ("Two packets take no more entries than a rendezvous, and two trips less.", |it| {
+        it.operation.ends_with("send(multi)")
+            && it.on_srd()
+            && it.size < 2 * SEGMENT
+            && [Copy, ZeroCopy].contains(&it.plugin.method)
     }),
     ("A short put needs no request, and a wide entry holds it inline.", |it| {
         it.operation.starts_with("put") && it.on_srd() && it.size <= 1024 && it.plugin.method == Short

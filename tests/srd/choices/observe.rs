@@ -25,7 +25,7 @@ pub enum Method {
     Copy,
     ZeroCopy,
     Rendezvous,
-    /// A put or get by way of messages.
+    /// A put, a get or a rendezvous by way of messages.
     Emulation,
 }
 
@@ -113,7 +113,9 @@ fn parse_size(text: &str) -> Option<usize> {
 
 fn parse_protocol(description: &str, lanes: &str) -> Protocol {
     let methods = [
-        ("rendezvous", Method::Rendezvous),
+        ("rendezvous zero-copy read", Method::Rendezvous),
+        ("rendezvous copy from mapped", Method::Rendezvous),
+        ("rendezvous", Method::Emulation),
         ("emulation", Method::Emulation),
         ("short", Method::Short),
         ("zero-copy", Method::ZeroCopy),
