@@ -149,7 +149,7 @@ unsafe extern "C" fn query_md_resources(
     // SAFETY: UCX passes our component and two outputs, and only once its modules are loaded.
     run(|| unsafe {
         let (plugin, index) = (Plugin::of(component), (*component.cast::<Registration>()).index);
-        let names = plugin.nics.by_component(&plugin.environment()?)[index];
+        let names = plugin.nics.list(index, &plugin.environment()?);
         built_in::displace(plugin);
         let names = names.iter().map(|name| uct_md_resource_desc_t { md_name: c_name(name) }).collect();
         plugin.hand_over(names, resources, count)

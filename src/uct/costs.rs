@@ -48,7 +48,7 @@ impl Costs {
         let bus =
             domain.pci_position().map(|(name, path)| unsafe { pci_bandwidth(name.as_ptr(), path.as_ptr()) });
         let bandwidth = domain.device.info.bandwidth.min(bus.unwrap_or(f64::INFINITY));
-        let rails = domain.plugin.nics.in_use().clamp(1, RAILS);
+        let rails = domain.plugin.nics.in_context_of(&domain.device).clamp(1, RAILS);
         let (fragment, byte_time) = (message as f64, 1.0 / (bandwidth * rails as f64));
         Self { bandwidth, charges: Charges::new(fragment, byte_time, Thresholds::new(fragment, byte_time)) }
     }

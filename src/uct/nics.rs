@@ -1,6 +1,8 @@
 //! Which NICs UCP is offered, within its limits on memory domains.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use once_cell::sync::OnceCell;
@@ -20,8 +22,16 @@ const DOMAINS_FOR_NICS: usize = 48;
 pub struct Nics {
     /// UCP sizes an array by one listing and fills it by the next, so the list must not change.
     names: OnceCell<Vec<String>>,
-    /// The devices of the domains that offer the transport.
-    offered: Mutex<Vec<Weak<Device>>>,
+    /// How often they have been listed, which UCP does anew for each context.
+    listings: AtomicUsize,
+    offers: Mutex<Vec<Offer>>,
+}
+
+/// A domain that offers the transport.
+struct Offer {
+    device: Weak<Device>,
+    /// The listing that it was opened after.
+    listing: usize,
 }
 
 impl Nics {
@@ -36,11 +46,14 @@ impl Nics {
         self.names.get_or_try_init(list).map_or(&[], Vec::as_slice)
     }
 
-    /// Those of the first component, and those of the second.
-    pub fn by_component(&self, environment: &Environment) -> [&[String]; 2] {
+    /// Lists those of the first component, or of the second.
+    pub fn list(&self, component: usize, environment: &Environment) -> &[String] {
+        self.listings.fetch_add(usize::from(component == 0), Relaxed);
         let names = self.names();
         let one_limit = environment.limits_domains || environment.shares_nics();
-        names.split_at_checked(DOMAINS_PER_COMPONENT).filter(|_| !one_limit).unwrap_or((names, &[])).into()
+        let (first, rest) =
+            names.split_at_checked(DOMAINS_PER_COMPONENT).filter(|_| !one_limit).unwrap_or((names, &[]));
+        [first, rest][component]
     }
 
     /// Whether UCP has room for a domain on `device`, even if `ib` opens every NIC. UCP closes a
@@ -48,25 +61,26 @@ impl Nics {
     pub fn offer(&self, device: &Arc<Device>, environment: &Environment) -> bool {
         let room =
             DOMAINS_FOR_NICS.saturating_sub(if environment.shares_nics() { self.names().len() } else { 0 });
-        let mut offered = self.offered();
-        let in_use = distinct(&offered);
+        let mut offers = self.offers();
+        let devices = offers.iter().filter_map(|offer| offer.device.upgrade());
+        let in_use: BTreeSet<_> = devices.map(|device| device.info.name.clone()).collect();
         let fits = in_use.len() < room || in_use.contains(&device.info.name);
-        offered.extend(fits.then(|| Arc::downgrade(device)));
+        offers.extend(
+            fits.then(|| Offer { device: Arc::downgrade(device), listing: self.listings.load(Relaxed) }),
+        );
         fits
     }
 
-    /// How many are on offer.
-    pub fn in_use(&self) -> usize {
-        distinct(&self.offered()).len()
+    /// How many are on offer to the context that has opened `device`.
+    pub fn in_context_of(&self, device: &Arc<Device>) -> usize {
+        let offers = self.offers();
+        let own = offers.iter().find(|offer| offer.device.as_ptr() == Arc::as_ptr(device));
+        own.map_or(0, |own| offers.iter().filter(|offer| offer.listing == own.listing).count())
     }
 
-    fn offered(&self) -> MutexGuard<'_, Vec<Weak<Device>>> {
-        let mut offered = self.offered.lock().unwrap_or_else(PoisonError::into_inner);
-        offered.retain(|device| device.strong_count() > 0);
-        offered
+    fn offers(&self) -> MutexGuard<'_, Vec<Offer>> {
+        let mut offers = self.offers.lock().unwrap_or_else(PoisonError::into_inner);
+        offers.retain(|offer| offer.device.strong_count() > 0);
+        offers
     }
-}
-
-fn distinct(devices: &[Weak<Device>]) -> BTreeSet<String> {
-    devices.iter().filter_map(Weak::upgrade).map(|device| device.info.name.clone()).collect()
 }

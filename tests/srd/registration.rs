@@ -47,21 +47,26 @@ fn a_read_only_buffer_is_sent_at_every_size() {
 }
 
 #[test]
-fn a_put_into_a_read_only_region_fails_and_changes_nothing() {
+fn a_put_or_get_into_a_read_only_region_fails_and_changes_nothing() {
     Setup::new().on_both_paths(|| {
         let (rig, [constant, _]) = (Rig::new(SIZE), read_only_buffers());
         assert!(rig.b.md().register(&constant).is_err());
         expect_log(&["efa_1", "writable"]);
         // As UCP's rendezvous asks.
         let flags = sys::UCT_MD_MEM_ACCESS_RMA | sys::UCT_MD_MEM_FLAG_HIDE_ERRORS;
-        let there = Window(rig.b.md().register_with(&constant, flags, None).unwrap());
+        let [here, there] =
+            [&rig.a, &rig.b].map(|node| Window(node.md().register_with(&constant, flags, None).unwrap()));
         let remote = there.key().unpack(&rig.a);
         rig.local.buffer().write(0, &pattern(3, SIZE));
-        let (ep, done) = (rig.a.connected(&rig.b, 1), Completion::default());
-        post(|| Rma::PutZcopy.try_post(&ep, &rig.local, &remote, 0..SIZE, Some(&done)));
-        assert!(finish(&done).is_error());
-        settle();
-        expect_log(&["efa_0", "regist"]);
+        for (sender, operation, local, remote) in
+            [(1, Rma::PutZcopy, &rig.local, &remote), (2, Rma::GetZcopy, &here, &rig.remote)]
+        {
+            let (ep, done) = (rig.a.connected(&rig.b, sender), Completion::default());
+            let status = retry(|| operation.try_post(&ep, local, remote, 0..SIZE, Some(&done)));
+            assert!(status.is_error() || finish(&done).is_error());
+            settle();
+            expect_log(&["efa_0", "regist"]);
+        }
         post(|| Rma::GetZcopy.try_post(&rig.ep, &rig.local, &remote, 0..SIZE, None));
         flush(&rig.ep);
         [&constant, rig.local.buffer()].iter().for_each(|it| expect_bytes(&it.to_vec(), &pattern(1, SIZE)));

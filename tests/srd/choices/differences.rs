@@ -149,6 +149,16 @@ pub const PROTOCOLS: &[ForProtocols] = &[
             && it.size < 2 * SEGMENT
             && [Copy, ZeroCopy].contains(&it.plugin.method)
     }),
+    (
+        "The built-in copies an active message for want of a second piece. The plugin sends it as it does a tag.",
+        |it| {
+            let eager_as_a_tag = it.built_in.method == Copy || it.size < 3 * SEGMENT;
+            it.operation.starts_with("am_send")
+                && it.on_srd()
+                && it.plugin.method == ZeroCopy
+                && eager_as_a_tag
+        },
+    ),
     ("A short put needs no request, and a wide entry holds it inline.", |it| {
         it.operation.starts_with("put") && it.on_srd() && it.size <= 1024 && it.plugin.method == Short
     }),
