@@ -15,8 +15,8 @@ impl Node {
         // A device can take a while to learn of an address handle.
         let recognised = !self.model().one_in(16);
         self.core(|core| {
-            let is_running = core.nic().health == Health::Running;
-            let Some(receive) = core.nic().rings.receives.pop_front_if(|_| is_running) else { return false };
+            let nic = Some(core.nic()).filter(|nic| nic.health == Health::Running);
+            let Some(receive) = nic.and_then(|nic| nic.rings.receives.pop_front()) else { return false };
             assert_eq!(receive.address, u64::from(receive.req_id) << 16);
             core.receiver.packet_bytes(Some(receive.req_id))[..bytes.len()].copy_from_slice(bytes);
             let handle = core.nic().handles.find(*gid).filter(|_| recognised);

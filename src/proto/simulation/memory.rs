@@ -46,7 +46,9 @@ impl Memory {
     /// Removes the blocks added since `mark`.
     pub fn roll_back(&mut self, mark: [u64; 2]) {
         for (start, end) in mark.into_iter().zip(std::mem::replace(&mut self.ends, mark)) {
-            self.blocks.extract_if(start..end, |_, _| true).for_each(drop);
+            while let Some((&address, _)) = self.blocks.range(start..end).next() {
+                self.blocks.remove(&address);
+            }
         }
     }
 

@@ -1,13 +1,238 @@
 //! Directed cases, each a short script for two or three cores.
 
+use std::rc::Rc;
 use std::time::Duration;
 
+use srd_counters::Cargo;
+
 use super::fabric::{Fabric, Packet};
-use super::model::Operation;
+use super::model::Operation::{self, *};
+use super::nic::Health;
+use super::node::Node;
 use super::scenario::{Scenario, WrongQkey};
-use crate::proto::Host;
 use crate::proto::address::Gid;
 use crate::proto::wire::{Header, Introduction, Kind};
+use crate::proto::{Core, Host, Pool};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The first node, with an accepted endpoint to each of the others. Callbacks start nothing.
+struct Script {
+    fabric: Rc<Fabric>,
+    node: Rc<Node>,
+    endpoints: Vec<usize>,
+}
+
+impl Script {
+    fn new(scenario: Scenario) -> Self {
+        let fabric = Fabric::new(0, Scenario { churn: false, ..scenario });
+        let (node, nodes) = (fabric.node(0), fabric.nodes());
+        nodes.iter().for_each(|node| node.calm_down());
+        let endpoints = nodes[1..].iter().map(|peer| node.connect(peer).unwrap()).collect();
+        fabric.run(SECOND);
+        Self { fabric, node, endpoints }
+    }
+
+    fn pair() -> Self {
+        Self::new(Scenario::calm(256, 64))
+    }
+
+    fn start(&self, peer: usize, operation: Operation, count: usize) {
+        (0..count).for_each(|_| self.node.submit(self.endpoints[peer], operation));
+    }
+
+    /// Sends messages, `pause` apart.
+    fn send(&self, peer: usize, count: usize, pause: Duration) {
+        for _ in 0..count {
+            let index = self.fabric.model().next_message(self.endpoints[peer]);
+            self.start(peer, Short(index), 1);
+            self.fabric.clock.set(self.fabric.clock.get() + pause);
+        }
+    }
+
+    fn joined(&self, cargo: Cargo) -> u64 {
+        self.node.core(|core| core.counters().traffic(cargo).joined.get())
+    }
+
+    fn has_open_entry(&self) -> bool {
+        self.node.core(|core| core.sender.has_open_entries())
+    }
+
+    /// Sends until a message waits for company.
+    fn begin_burst(&self) {
+        assert!((0..50).any(|_| (self.send(0, 1, Duration::ZERO), self.has_open_entry()).1));
+    }
+
+    fn has_failed(&self, peer: usize) -> bool {
+        self.fabric.model().endpoints[self.endpoints[peer]].failed
+    }
+
+    /// Runs everybody to the end, and checks that all has arrived.
+    fn finish(&self) {
+        self.fabric.run(SECOND);
+        self.fabric.assert_all_arrived();
+        assert!(self.node.is_flushed());
+    }
+}
+
+#[test]
+fn messages_that_the_device_keeps_up_with_never_wait() {
+    let script = Script::pair();
+    for _ in 0..50 {
+        script.send(0, 1, Duration::from_micros(2));
+        assert!(!script.has_open_entry() && script.node.alarm().is_none());
+    }
+    script.finish();
+}
+
+#[test]
+fn the_end_of_a_burst_leaves_with_the_alarm() {
+    let script = Script::pair();
+    script.begin_burst();
+    let alarm = script.node.alarm().unwrap();
+    assert!(alarm <= script.fabric.clock.get() + Duration::from_micros(150));
+    while script.fabric.clock.get() < alarm {
+        script.fabric.tick();
+    }
+    assert!(!script.has_open_entry());
+    script.finish();
+}
+
+#[test]
+fn progress_stops_the_alarm_after_a_lone_burst_and_keeps_it_between_frequent_ones() {
+    let script = Script::pair();
+    for round in 0..20 {
+        script.begin_burst();
+        script.fabric.run(Duration::from_micros(25));
+        assert_eq!(script.node.alarm().is_some(), round > 0, "after burst {round}");
+        assert!(script.node.alarm().is_none_or(|alarm| alarm > script.fabric.clock.get()));
+    }
+    script.finish();
+    assert_eq!(script.node.alarm(), None);
+}
+
+#[test]
+fn whatever_must_follow_an_open_entry_seals_it() {
+    for operation in [Flush, Cancel, Check, Add, GetPacked, PutZeroCopy, Scatter] {
+        let script = Script::pair();
+        script.begin_burst();
+        script.start(0, operation, 1);
+        assert!(!script.has_open_entry(), "after {operation:?}");
+        script.finish();
+    }
+}
+
+#[test]
+fn each_kind_of_burst_joins_unless_that_is_off() {
+    for (operation, cargo) in
+        [(Put, Cargo::Put), (PutPacked, Cargo::Put), (PutZeroCopy, Cargo::Put), (GetZeroCopy, Cargo::Get)]
+    {
+        for join in [true, false] {
+            let script = Script::new(Scenario { join, ..Scenario::calm(256, 64) });
+            script.start(0, operation, 55);
+            script.start(0, Flush, 1);
+            script.finish();
+            assert_eq!(script.joined(cargo) > 0, join, "{operation:?}");
+        }
+    }
+}
+
+#[test]
+fn with_no_calls_packets_are_resent_and_atomics_carried_out() {
+    let script = Script::new(Scenario::calm(256, 2));
+    script.send(0, 30, Duration::from_micros(2));
+    script.start(0, Add, 10);
+    script.fabric.run_unattended(SECOND);
+    assert!(script.node.core(|core| core.counters().retries.get() > 0 && !core.is_sending()));
+    assert_eq!(script.fabric.node(1).word(script.endpoints[0]), 10);
+    assert_eq!(script.fabric.model().totals.get("messages delivered"), 0);
+    script.finish();
+}
+
+#[test]
+fn a_denied_atomic_fails_only_its_endpoint() {
+    let mut script = Script::pair();
+    script.endpoints.push(script.node.connect(&script.fabric.node(1)).unwrap());
+    script.start(1, FetchAdd, 3);
+    script.start(0, AddBadKey, 1);
+    script.start(1, FetchAdd, 3);
+    script.finish();
+    assert_eq!([0, 1].map(|peer| script.has_failed(peer)), [true, false]);
+    assert_eq!(script.fabric.model().totals.get("atomics fetched"), 6);
+}
+
+#[test]
+fn a_peer_with_nothing_in_flight_can_send_past_a_hundred_silent_ones() {
+    let script = Script::new(Scenario { nodes: 102, ..Scenario::calm(256, 8) });
+    (1..=100).for_each(|peer| script.start(peer, GetPacked, 50));
+    script.send(0, 1, Duration::ZERO);
+    while script.node.progress_if_woken() {}
+    assert!(script.fabric.model().endpoints[script.endpoints[0]].pending.is_empty());
+    script.finish();
+    script.fabric.run(5 * SECOND);
+    assert!(script.node.core(|core| core.nic().pinned(Pool::Send)) <= 128);
+}
+
+#[test]
+fn a_restarted_queue_pair_resends_its_packets_and_fails_its_rdma() {
+    let script = Script::new(Scenario { nodes: 3, ..Scenario::calm(256, 64) });
+    script.send(0, 20, Duration::ZERO);
+    script.start(1, PutZeroCopy, 1);
+    script.fabric.stop(0, Health::Stopped);
+    script.finish();
+    assert_eq!([0, 1].map(|peer| script.has_failed(peer)), [false, true]);
+    assert_eq!(script.fabric.model().totals.get("messages delivered"), 20);
+}
+
+#[test]
+fn a_broken_queue_pair_fails_every_endpoint_that_is_used() {
+    let script = Script::new(Scenario { nodes: 3, ..Scenario::calm(256, 64) });
+    script.send(0, 1, Duration::ZERO);
+    script.fabric.stop(0, Health::Broken);
+    script.fabric.run(SECOND);
+    script.send(1, 1, Duration::ZERO);
+    script.fabric.run(SECOND);
+    assert!(script.has_failed(0) && script.has_failed(1));
+}
+
+#[test]
+fn the_loss_of_a_peer_counts_only_once_its_endpoint_is_used() {
+    let fabric = Fabric::new(0, Scenario { churn: false, ..Scenario::calm(8, 8) });
+    let (node, peer) = (fabric.node(0), fabric.node(1));
+    fabric.remove(1);
+    let script = Script { endpoints: vec![node.connect(&peer).unwrap()], fabric, node };
+    script.start(0, Flush, 1);
+    script.finish();
+    assert!(!script.has_failed(0));
+    script.send(0, 1, Duration::ZERO);
+    script.fabric.run(SECOND);
+    assert!(script.has_failed(0));
+}
+
+#[test]
+fn a_guarded_endpoint_learns_of_a_death_with_no_traffic() {
+    let script = Script::pair();
+    script.send(0, 1, Duration::ZERO);
+    script.node.core(|core| core.guard(script.node.id(script.endpoints[0])));
+    script.finish();
+    script.fabric.remove(1);
+    script.fabric.run(3 * SECOND);
+    assert!(script.has_failed(0));
+}
+
+#[test]
+fn a_lasting_shortage_of_address_handles_brings_ever_fewer_probes() {
+    let script = Script::new(Scenario { nodes: 4, hosts: 4, handles: 3, ..Scenario::calm(64, 64) });
+    let probes = || script.node.core(|core| core.counters().traffic(Cargo::Control).inline_entries.get());
+    script.fabric.nodes()[1..].iter().for_each(|peer| _ = peer.connect(&script.node));
+    script.fabric.run(SECOND);
+    let before = probes();
+    for _ in 0..1000 {
+        script.node.core(Core::probe_all);
+        script.fabric.run(SECOND / 100);
+    }
+    assert!((3..=3 * 12).contains(&(probes() - before)), "{} probes", probes() - before);
+}
 
 #[test]
 fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle() {
@@ -22,17 +247,15 @@ fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle()
 }
 
 #[test]
-fn contact_with_a_successor_fails_the_old_endpoint_even_if_the_device_hides_a_wrong_qkey() {
-    let fabric =
-        Fabric::new(0, Scenario { wrong_qkey: WrongQkey::Dropped, churn: false, ..Scenario::calm(8, 8) });
-    let node = fabric.node(0);
-    node.calm_down();
-    let old = node.connect(&fabric.node(1)).unwrap();
-    node.submit(old, Operation::Check);
-    fabric.run(Duration::from_secs(1));
-    fabric.restart(1);
-    let new = node.connect(&fabric.node(1)).unwrap();
-    node.submit(new, Operation::Check);
-    fabric.run(Duration::from_secs(1));
-    assert_eq!([old, new].map(|name| fabric.model().endpoints[name].failed), [true, false]);
+fn a_successor_gets_nothing_and_the_old_endpoint_fails_whatever_the_device_does() {
+    for wrong_qkey in [WrongQkey::Refused, WrongQkey::Delivered, WrongQkey::Dropped] {
+        let mut script = Script::new(Scenario { wrong_qkey, names_senders: true, ..Scenario::calm(64, 64) });
+        script.fabric.restart(1);
+        script.send(0, 3, Duration::ZERO);
+        script.fabric.run(SECOND);
+        assert_eq!(script.has_failed(0), wrong_qkey != WrongQkey::Dropped);
+        script.endpoints.push(script.node.connect(&script.fabric.node(1)).unwrap());
+        script.finish();
+        assert_eq!([0, 1].map(|peer| script.has_failed(peer)), [true, false]);
+    }
 }
