@@ -12,6 +12,7 @@ mod failure;
 mod gpu;
 mod hostile;
 mod identity;
+mod joining;
 mod limits;
 mod loading;
 mod messages;
