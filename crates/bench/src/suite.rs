@@ -98,6 +98,7 @@ const HOST_TIME: &[(&str, f64)] = &[
     ("ucp-tag-8k-x64", 2.0),
     ("ucp-atomic", 1.0),
     ("ucp-atomic-x64", 1.0),
+    ("ucp-atomic-mute", 1.0),
     ("uct-am-8-verbs", 1.2),
     ("uct-am-8-x64-verbs", 1.2),
     ("uct-put-4k-x64-zcopy-verbs", 1.2),
@@ -190,7 +191,7 @@ fn thread() -> Vec<Row> {
     rows.extend(alike(["thread-polling-n1", "thread-polling-n32"], Target::Below(0.2)));
     rows.extend(alike(["thread-sleeping-n1", "thread-sleeping-n32"], Target::Below(0.1)));
     rows.extend([row("thread-sending-n1", Target::None), row("thread-first", Target::AlwaysBelow(20e6))]);
-    rows.push(row("thread-later", Target::None));
+    rows.extend([row("thread-later", Target::None), row("thread-tail", Target::Below(200e3))]);
     rows
 }
 

@@ -118,6 +118,8 @@ pub enum Work {
     Life(Life),
     ThreadShare(Conduct),
     ThreadAnswer(Answer),
+    /// The time until the end of a burst leaves, if the sender makes no further call.
+    ThreadTail,
 }
 
 /// A family of UCT calls.
@@ -155,6 +157,7 @@ pub struct Case {
     pub reorder: bool,
     pub peer_errors: bool,
     pub hint: bool,
+    pub mute: bool,
     pub scatter: bool,
     pub sgl: bool,
 }
@@ -169,7 +172,7 @@ impl Case {
         let others: &[Column] = match self.work {
             Work::Osu(_) => &Column::RIVALS,
             Work::Uct(_) if bare => &[Column::BuiltIn, Column::EfaDirect, Column::Floor],
-            Work::ThreadShare(_) | Work::ThreadAnswer(_) => return vec![Column::Plugin],
+            _ if self.is_in_real_time() => return vec![Column::Plugin],
             _ => &[Column::BuiltIn],
         };
         [&[Column::Plugin, Column::Baseline], others].concat()
@@ -199,7 +202,7 @@ impl Case {
 
     /// Whether the plugin's background thread runs, and the plugin sees the real clock.
     pub fn is_in_real_time(&self) -> bool {
-        matches!(self.work, Work::ThreadShare(_) | Work::ThreadAnswer(_))
+        matches!(self.work, Work::ThreadShare(_) | Work::ThreadAnswer(_) | Work::ThreadTail)
     }
 
     /// Whether the instructions are a property of the code alone, and in one process.

@@ -18,6 +18,7 @@ A row is WORK[-SIZE][-xBURST][-OPTION]..., such as osu-isend-1k-x64-hint-400gbps
           life-{open,connect,first,idle,heap,pinned}
           thread-{polling,sending,sleeping}     the background thread's share of a core, in percent
           thread-{first,later}                  time until a target that makes no calls answers
+          thread-tail                           time until the end of a burst leaves with no further call
   OPTION  wide            128-byte entries
           verbs           the plugin's verbs data path
           nothread        the plugin's background thread is off
@@ -26,6 +27,7 @@ A row is WORK[-SIZE][-xBURST][-OPTION]..., such as osu-isend-1k-x64-hint-400gbps
           hint            osu-isend, ucp-tag: the hint that Open MPI's MPI_Isend gives
           scatter         osu: scattered places. UCP: scattered pieces of 4 KiB up to SIZE
           sgl             ucp-put: those pieces as one list
+          mute            atomics: the target has never sent anything, so UCP does not poll its interface
           peer            UCP: peer error handling
           drain           poll both sides until they are idle, not only until the work is in
           reorder         the device reorders
@@ -64,6 +66,7 @@ const WORKS: &[(&str, Work)] = &[
     ("thread-sleeping", Work::ThreadShare(Conduct::Sleeping)),
     ("thread-first", Work::ThreadAnswer(Answer::First)),
     ("thread-later", Work::ThreadAnswer(Answer::Later)),
+    ("thread-tail", Work::ThreadTail),
 ];
 
 impl Case {
@@ -84,6 +87,7 @@ impl Case {
             ("hint", Work::Osu(Kind::Send(Style::NonBlocking))) => {
                 self.work = Work::Osu(Kind::Send(Style::Hinted));
             }
+            ("mute", Work::Ucp(Protocol::Atomic) | Work::ThreadAnswer(_)) => self.mute = true,
             ("scatter", _) if rma => self.scatter = true,
             ("sgl", Work::Ucp(Protocol::Put)) => (self.scatter, self.sgl) = (true, true),
             _ => return false,
@@ -195,6 +199,7 @@ impl FromStr for Case {
             reorder: false,
             peer_errors: false,
             hint: false,
+            mute: false,
             scatter: false,
             sgl: false,
         };

@@ -25,13 +25,37 @@ use crate::{
 /// Time for the thread to notice what the process now does.
 const ADAPTING: Duration = Duration::from_millis(50);
 const WATCHING: Duration = Duration::from_millis(400);
-/// Answers in a sample of the later ones, and the time between them.
-const LATER: (usize, Duration) = (20, Duration::from_micros(500));
+/// Answers in a sample of the later ones.
+const LATER: usize = 20;
+/// The time between two of those, or two bursts.
+const PAUSE: Duration = Duration::from_micros(500);
 
 fn repeat_for(time: Duration, mut work: impl FnMut()) {
     let end = clock::real() + time;
     while clock::real() < end {
         work();
+    }
+}
+
+/// Bursts of 64 small messages.
+fn bursts(case: &Case, sides: &Sides) -> Result<Traffic<uct::Link>> {
+    let case = Case { burst: 64, drain: true, ..case.clone() };
+    let payload = Payload::new(&case);
+    let link = uct::Link::open(Verb::Send, &case, &payload, sides)?.context("there are no messages")?;
+    Ok(Traffic { case, payload, link })
+}
+
+/// Steps the device until `done`, and returns how long that took.
+fn wait(meter: &mut Meter, mut done: impl FnMut() -> bool) -> Result<Duration> {
+    let start = clock::real();
+    loop {
+        meter.step();
+        if done() {
+            return Ok(clock::real() - start);
+        }
+        ensure!(clock::real() - start < Duration::from_secs(5), "the background thread does nothing");
+        // On a busy machine it may be waiting for this core.
+        thread::yield_now();
     }
 }
 
@@ -50,10 +74,7 @@ impl Share {
         let ifaces = devices.iter().map(open).collect::<Result<Vec<_>, _>>()?;
         ensure!(ifaces.len() == case.open_nics, "UCX lists {} srd devices", ifaces.len());
         let sides = Sides { sender: ifaces[0].clone(), receiver: ifaces[ifaces.len() - 1].clone() };
-        let case = Case { burst: 64, drain: true, ..case.clone() };
-        let payload = Payload::new(&case);
-        let link = uct::Link::open(Verb::Send, &case, &payload, &sides)?.context("there are no messages")?;
-        Ok(Self { conduct, ifaces, traffic: Traffic { case, payload, link } })
+        Ok(Self { conduct, traffic: bursts(case, &sides)?, ifaces })
     }
 
     fn behave(&mut self, meter: &mut Meter, time: Duration) {
@@ -106,16 +127,12 @@ impl Passive {
     }
 
     fn ask(&mut self, meter: &mut Meter) -> Result<Duration> {
-        let (Traffic { payload, link, .. }, start) = (&mut self.traffic, clock::real());
+        let Traffic { payload, link, .. } = &mut self.traffic;
         link.post(payload.timed);
-        while link.sending() > 0 {
-            ensure!(clock::real() - start < Duration::from_secs(5), "the target does not answer");
-            meter.step();
+        wait(meter, || {
             link.poll_sender();
-            // On a busy machine the thread may be waiting for this core.
-            thread::yield_now();
-        }
-        Ok(clock::real() - start)
+            link.sending() == 0
+        })
     }
 }
 
@@ -126,9 +143,9 @@ impl Subject for Passive {
         repeat_for(polling, || harness::settle(&mut self.traffic.link, meter));
         let (mut time, mut messages) = (self.ask(meter)?, 1);
         if self.answer == Answer::Later {
-            (time, messages) = (Duration::ZERO, LATER.0);
+            (time, messages) = (Duration::ZERO, LATER);
             for _ in 0..messages {
-                repeat_for(LATER.1, || _ = meter.step() + self.traffic.link.poll_sender());
+                repeat_for(PAUSE, || _ = meter.step() + self.traffic.link.poll_sender());
                 time += self.ask(meter)?;
             }
         }
@@ -139,5 +156,33 @@ impl Subject for Passive {
 
     fn check(&mut self, meter: &mut Meter) -> Result<()> {
         self.traffic.check(meter)
+    }
+}
+
+/// A sender that makes no call after a burst.
+pub struct Tail(Traffic<uct::Link>);
+
+impl Tail {
+    pub fn open(case: &Case) -> Result<Self> {
+        bursts(case, &Sides::open()?).map(Self)
+    }
+}
+
+impl Subject for Tail {
+    fn run(&mut self, meter: &mut Meter) -> Result<()> {
+        let Traffic { payload, link, .. } = &mut self.0;
+        repeat_for(PAUSE, || harness::settle(link, meter));
+        link.post(payload.timed);
+        let time = wait(meter, || {
+            link.poll_receiver();
+            !link.receiving()
+        })?;
+        harness::settle(link, meter);
+        meter.sample = Sample { messages: 1, cost: time.as_nanos() as f64, ..Sample::default() };
+        Ok(())
+    }
+
+    fn check(&mut self, meter: &mut Meter) -> Result<()> {
+        self.0.check(meter)
     }
 }

@@ -114,6 +114,7 @@ fn open(case: &Case, column: Column, meter: &mut Meter) -> Result<Opened> {
         (Work::Life(life), _) => Box::new(life::Probe::open(life, payload())?),
         (Work::ThreadShare(conduct), _) => Box::new(background::Share::open(conduct, case)?),
         (Work::ThreadAnswer(answer), _) => Box::new(background::Passive::open(answer, case)?),
+        (Work::ThreadTail, _) => Box::new(background::Tail::open(case)?),
     };
     Ok(Some((subject, identify_ucx(column)?)))
 }

@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Result, ensure};
 use srd_patterns::Requests;
 use ucx_client::{
-    Status, sys,
-    ucp::{Context, ErrorMode, Worker},
+    Buffer, Status, sys,
+    ucp::{Context, Ep, ErrorMode, Worker},
 };
 
 use super::{
@@ -135,6 +135,9 @@ impl Link {
                     link.send.datatype = 8 << sys::UCP_DATATYPE_SHIFT | u64::from(sys::UCP_DATATYPE_CONTIG);
                     link.send.reply_buffer = Box::into_raw(Box::new(0u64)).cast();
                 }
+                if protocol == Protocol::Atomic && !case.mute {
+                    link.swap_from_target(&near, &reverse)?;
+                }
                 if case.scatter {
                     link.send.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
                     link.send.memh = local.raw();
@@ -155,6 +158,21 @@ impl Link {
         }
         forget((near, far, reverse));
         Ok(link)
+    }
+
+    /// UCP polls only an interface that its worker has used, or that has brought it a message.
+    fn swap_from_target(&self, near: &Worker, reverse: &Ep) -> Result<()> {
+        let word = near.context().map(&Buffer::new(8))?;
+        let (rkey, requests) = (reverse.unpack(&word.pack()?)?, self.receiver.requests);
+        let params = sys::ucp_request_param_t { user_data: requests.for_send().user_data, ..self.send };
+        let (swap, operand, address) =
+            (sys::UCP_ATOMIC_OP_SWAP, params.reply_buffer, word.buffer().address());
+        // SAFETY: the handles, the word and the buffer for the reply are never freed.
+        requests.started(unsafe {
+            requests.api.ucp_atomic_op_nbx(reverse.raw(), swap, operand, 1, address, rkey.raw(), &params)
+        });
+        forget((word, rkey));
+        Ok(())
     }
 
     fn handle_active_messages(&self) -> Result<()> {

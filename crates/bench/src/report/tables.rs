@@ -11,7 +11,7 @@ use crate::{
     suite::{self, HEADLINE, LINKS, ODD_END_TO_END, OTHER_ASSUMPTIONS, PEER_COUNTS, TIE},
 };
 
-const HOST_TIME: [(&str, &str); 11] = [
+const HOST_TIME: [(&str, &str); 12] = [
     ("uct-am-8", "UCT message of 8 B, one at a time"),
     ("uct-am-8-x64", "UCT messages of 8 B, bursts of 64"),
     ("uct-am-64-x64", "UCT messages of 64 B, bursts of 64"),
@@ -20,6 +20,7 @@ const HOST_TIME: [(&str, &str); 11] = [
     ("ucp-tag-8-x64", "UCP tags of 8 B, bursts of 64"),
     ("ucp-tag-1k-x64", "UCP tags of 1 KiB, bursts of 64"),
     ("ucp-atomic", "UCP atomic swap, on a target that polls"),
+    ("ucp-atomic-mute", "The same, if that target has never sent anything"),
     ("mpi-window-8-x64", "Open MPI, 64 `MPI_Isend` of 8 B"),
     ("uct-am-8-verbs", "Verbs path: UCT message of 8 B, one at a time"),
     ("uct-am-8-x64-verbs", "Verbs path: UCT messages of 8 B, bursts of 64"),
@@ -171,6 +172,8 @@ impl Results {
         rows.push(vec!["First answer of a target that has just stopped polling".into(), first]);
         let later = column(self.quick("thread-later")?, Column::Plugin)?;
         rows.push(vec!["Its later answers".into(), time(later.cost())]);
+        let tail = column(self.thorough("thread-tail")?, Column::Plugin)?;
+        rows.push(vec!["End of a burst after which the sender makes no call".into(), time(tail.cost())]);
         Ok(table(&["Background thread", "Measured"], &rows))
     }
 
