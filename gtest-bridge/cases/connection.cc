@@ -127,10 +127,11 @@ UCS_TEST_P(plugin_connection, restarted_receiver_gets_nothing_that_was_for_the_o
     m_receiver = open_entity();
 
     send(m_sender->ep(0), message(7, 0));
-    progress_until([&] { return !m_failed_eps.empty(); });
+    // Where a NIC acknowledges a wrong qkey, only this connection shows that the old owner is gone.
     m_sender->connect_to_iface(1, *m_receiver);
     send_stream(m_sender->ep(1), 0, 50);
     expect_streams(1, 50);
+    progress_until([&] { return !m_failed_eps.empty(); });
     EXPECT_EQ(std::vector<uct_ep_h>{m_sender->ep(0)}, m_failed_eps);
     m_failed_eps.clear();
 }

@@ -44,7 +44,7 @@ fn a_killed_peer_ends_every_request_and_spares_the_others() {
             );
             flush_with(ep, sys::UCT_FLUSH_FLAG_CANCEL);
         }
-        assert_eq!(expect_log(&["efa_0", "exited"])[0].level, Level::Diag);
+        assert_eq!(expect_log(&["efa_0", "the peer", "EFA status"])[0].level, Level::Diag);
         to_c.send(500);
         flush(&to_c);
         assert_eq!((a.errors().len(), a.flush()), (2, Status::OK));
@@ -226,7 +226,8 @@ fn each_error_status_ends_the_requests_with_its_own_message() {
 
 #[test]
 fn an_error_after_delivery_never_delivers_twice() {
-    Setup::new().on_both_paths(|| {
+    // The fault counts packets.
+    Setup::new().set("UCX_SRD_JOIN", "n").on_both_paths(|| {
         let rig = Rig::new(8);
         let fault = disturb(Fault::fail_after_delivery(device_status::UNRESPONSIVE).after(20).times(1));
         (0..50).for_each(|_| assert_eq!(rig.ep.try_short(), Status::OK));

@@ -1,5 +1,7 @@
 //! Malformed, replayed and foreign packets and addresses.
 
+use efa_fabric::{Choices, WrongQkey};
+
 use crate::harness::*;
 
 const HOME: NicId = NicId::new(0, 0);
@@ -37,16 +39,17 @@ fn packets_of_a_connection_mean_nothing_from_another_sender() {
         fabric().capture(true);
         let hold = disturb(Fault::hold());
         rig.ep.send(20);
-        drain_device();
+        settle();
         let upcoming = captured_sends(HOME);
-        let mut strangers = vec![(HOME, a.number + 7), (NicId::new(1, 0), a.number)];
-        // The verbs path cannot tell a host without an address handle from one whose handle is new.
-        strangers.truncate(if std::env::var_os("UCX_SRD_DIRECT").is_some() { 1 } else { 2 });
+        let strangers = [(HOME, a.number + 7), (NicId::new(1, 0), a.number)];
         for &(from, qp) in &strangers {
             upcoming.iter().for_each(|(immediate, payload)| inject(from, qp, b, *immediate, payload));
         }
         settle();
-        assert_eq!((rig.b.received(0), rig.b.counter("dropped")), (41, 20 * strangers.len() as u64));
+        assert_eq!(
+            (rig.b.received(0), rig.b.counter("dropped")),
+            (41, (upcoming.len() * strangers.len()) as u64)
+        );
         drop(hold);
         rig.b.catch_up(&rig.ep);
         take_complaints();
@@ -136,7 +139,9 @@ fn bad_addresses_fail_cleanly_a_thousand_times() {
 
 #[test]
 fn an_address_with_any_byte_damaged_is_refused_fails_or_works() {
-    Setup::new().fabric(|config| config.timeout = Duration::from_millis(5)).run(|| {
+    // A NIC that acknowledged a wrong qkey would leave a damaged one unnoticed.
+    let choices = Choices { wrong_qkey: WrongQkey::Unchecked, ..usual_choices() };
+    Setup::new().choose(choices).fabric(|config| config.timeout = Duration::from_millis(5)).run(|| {
         let (a, b) = (Node::small(0), Node::new(1));
         let (good, mut refusals) = (b.address(), Vec::new());
         for index in 0..good.device.len() + good.iface.len() {

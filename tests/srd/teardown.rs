@@ -1,8 +1,37 @@
 //! Cancel, destroy and close with operations in flight, also from inside callbacks.
 
+use std::{sync::mpsc, thread};
+
 use crate::harness::*;
 
 type Slot = Rc<RefCell<Option<Sender>>>;
+
+/// Drops `owner`, which has to wait for zero-copy requests until another thread ends their hold.
+fn drop_and_expect_a_wait<T>(owner: T, hold: Disturbance) {
+    let (release, released) = mpsc::channel();
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(50));
+        release.send(()).unwrap();
+        drop(hold);
+    });
+    drop(owner);
+    assert!(released.try_recv().is_ok(), "it went while the device had its memory");
+}
+
+#[test]
+fn destroying_an_endpoint_waits_until_the_device_has_let_go() {
+    for setup in [Setup::new(), Setup::new().free_running()] {
+        setup.on_both_paths(|| {
+            let Rig { ep, remote, local, target: _target, a: _a, b: _b } = Rig::new(64 << 10);
+            let hold = disturb(Fault::hold());
+            post(|| Rma::GetZcopy.try_post(&ep, &local, &remote, 0..64 << 10, None));
+            drop_and_expect_a_wait(ep, hold);
+            local.buffer().write(0, &pattern(9, 64 << 10));
+            settle();
+            expect_bytes(&local.buffer().to_vec(), &pattern(9, 64 << 10));
+        });
+    }
+}
 
 #[test]
 fn after_a_cancel_nothing_touches_the_buffer() {
@@ -74,9 +103,9 @@ fn no_callback_names_a_destroyed_endpoint() {
         let hold = disturb(Fault::hold());
         ep.send(10);
         post(|| Rma::GetBcopy.try_post(&ep, &local, &remote, 0..4096, None));
-        drop(ep);
+        post(|| ep.try_send(Am::Zcopy, 8000, None));
         let failure = disturb(Fault::fail(device_status::UNRESPONSIVE).only(Operation::Send));
-        drop(hold);
+        drop_and_expect_a_wait(ep, hold);
         settle();
         assert!(failure.hits() > 0 && a.errors().is_empty());
         expect_bytes(&local.buffer().to_vec(), &pattern(1, 4096));
@@ -150,7 +179,7 @@ fn closing_with_everything_in_flight_frees_the_device() {
         Rma::offered(&rig.a).into_iter().for_each(|operation| rig.post(operation, 0..32, None));
         fill(|| rig.ep.try_any());
         settle();
-        drop((rig, hold));
+        drop_and_expect_a_wait(rig, hold);
         drain_device();
         let left = fabric().counters();
         assert_eq!([left.queue_pairs, left.completion_queues, left.address_handles, left.regions], [0; 4]);

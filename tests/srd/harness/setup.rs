@@ -10,9 +10,10 @@ pub fn seed() -> u64 {
     env::var("SRD_TEST_SEED").map_or(1, |text| text.parse().expect("SRD_TEST_SEED is a number"))
 }
 
-/// Whether `SRD_TEST_HARSH` asks for the least kind NIC, wherever a test makes no choice of its own.
-pub fn harsh() -> bool {
-    env::var_os("SRD_TEST_HARSH").is_some_and(|value| !value.is_empty() && value != "0")
+/// What the NIC does where a test makes no choice: the least kind thing under `SRD_TEST_HARSH`.
+pub fn usual_choices() -> Choices {
+    let harsh = env::var_os("SRD_TEST_HARSH").is_some_and(|value| !value.is_empty() && value != "0");
+    if harsh { Choices::HARSH } else { Choices::KIND }
 }
 
 pub fn rng() -> fastrand::Rng {
@@ -117,7 +118,7 @@ impl Setup {
 
     pub(super) fn try_run<A: Argument>(&self, argument: A, body: fn(A)) -> Result<String, String> {
         let is_kind = self.config.hosts.iter().all(|host| host.profile.choices == Choices::KIND);
-        let choices = self.choices.or((is_kind && harsh()).then_some(Choices::HARSH));
+        let choices = self.choices.or(is_kind.then(usual_choices));
         let config = choices.into_iter().fold(self.config.clone(), Config::choose);
         let fabric = Fabric::create(&config).unwrap();
         let log = tempfile::NamedTempFile::new().unwrap();
