@@ -3,6 +3,7 @@
 mod harness;
 
 mod applications;
+mod background;
 mod choices;
 mod churn;
 mod cost;
