@@ -14,7 +14,7 @@ use nix::{libc, sys::prctl};
 use serde::{Deserialize, Serialize};
 use srd_launch::{Link, Running, link::PATIENCE};
 use ucx_client::{
-    Buffer, Status,
+    Buffer, Status, sys,
     uct::{self, Ep, Iface, IfaceParams, Pending, Worker},
 };
 
@@ -32,7 +32,7 @@ pub enum Order {
     Send(usize),
     /// So many in one burst.
     Burst(usize),
-    /// So many writes of 4096 bytes, and as many reads of 1000.
+    /// So many writes of 4096 bytes, and as many reads of 1000 and atomic additions.
     Transfer(usize),
     /// Sends until the next order.
     Stream,
@@ -207,6 +207,13 @@ impl Pair {
         for (pieces, address) in (0..count).map(|index| page(index, 1000)) {
             self.until(|| !self.ep.get_zcopy(&pieces, address, &key, None).is_error());
         }
+        // SAFETY: a live interface, which has a function in every slot.
+        let atomic = unsafe { (*self.sender.raw()).ops.ep_atomic64_post }.unwrap();
+        // SAFETY: a live endpoint, and a word of the registered buffer.
+        let add = || unsafe {
+            atomic(self.ep.raw(), sys::UCT_ATOMIC_OP_ADD, 1, remote.buffer().address(), key.raw())
+        };
+        (0..count).for_each(|_| self.until(|| add() == Status::OK));
         self.flush();
     }
 

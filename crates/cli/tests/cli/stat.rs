@@ -45,8 +45,9 @@ fn totals_are_exact_in_each_format() {
     let [sender, _] = interfaces(&here, &application);
     let facts = ["pid", "command", "device", "data_path"].map(|name| &sender[name]);
     assert_eq!(json!(facts), json!([pid, "app", "efa_0", "direct"]));
-    let totals = ["messages", "puts", "put_bytes", "gets", "get_bytes"].map(|name| &sender["total"][name]);
-    assert_eq!(json!(totals), json!([0, 10, 40960, 10, 10000]));
+    let totals =
+        ["messages", "puts", "put_bytes", "gets", "get_bytes", "atomics"].map(|name| &sender["total"][name]);
+    assert_eq!(json!(totals), json!([0, 10, 40960, 10, 10000, 10]));
 
     let growth = |order| {
         let before = interfaces(&here, &application);
@@ -61,6 +62,7 @@ fn totals_are_exact_in_each_format() {
     assert_eq!([lone(0, "bytes"), lone(1, "received_packets")], [1600, 100]);
     let burst = growth(Order::Burst(5000));
     assert_eq!(burst(0, "messages"), 5000);
+    assert!(burst(0, "entries") < 5000, "a burst shares entries");
 
     let table = expect(&mut here.command(&format!("stat -i 0.01 {pid}")), 0);
     let retries = interfaces(&here, &application)[0]["total"]["retries"].to_string();
