@@ -41,9 +41,12 @@ fn mpirun(ranks: usize) -> Result<Command> {
     Ok(command)
 }
 
-fn fabric(case: &Case) -> Result<Fabric> {
+fn fabric(case: &Case, column: Column) -> Result<Fabric> {
     let gbps = if matches!(case.work, Work::Osu(_)) { case.assumptions.gbps } else { Profile::V3.gbps };
-    let mut config = Config::new(1, case.nics(), Profile { gbps, ..Profile::V3 }).manual();
+    // libfabric rings a completion queue's doorbell only after a poll that fills its batch, and the
+    // device would take the stale count for an overflow.
+    let cq_doorbell = column != Column::Libfabric;
+    let mut config = Config::new(1, case.nics(), Profile { gbps, cq_doorbell, ..Profile::V3 }).manual();
     config.reorder = case.reorder;
     config.limits.queue_pairs = config.limits.queue_pairs.max(case.peers as u64);
     Ok(Fabric::create(&config)?)
@@ -95,7 +98,7 @@ pub struct Process {
 impl Process {
     /// Starts a column, under callgrind if there is a `profile` to write.
     pub fn start(case: &Case, column: Column, profile: Option<&Path>) -> Result<Self> {
-        let fabric = fabric(case)?;
+        let fabric = fabric(case, column)?;
         let mut command = command(case, column, &fabric, profile)?;
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", command.get_program().display()))?;
