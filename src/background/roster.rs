@@ -24,6 +24,9 @@ pub trait Ward: Sync {
     /// What the thread can do for it, unless it is to keep off.
     fn care(&self) -> Option<Care<'_>>;
 
+    /// Gives back what has long been unused, which needs no lock. Returns how soon to call again.
+    fn tidy(&self) -> Option<Duration>;
+
     /// Does what needs no callback, sets the alarm for what comes next, and arms the channel.
     ///
     /// # Safety
@@ -129,6 +132,11 @@ impl Roster {
         }
         self.next_look = self.has_attended().then(|| self.next_look.unwrap_or(now + LOOK_PERIOD));
         self.next_look.map(|due| due - now)
+    }
+
+    /// Tidies all wards. Returns how soon one needs that again.
+    pub fn tidy(&self) -> Option<Duration> {
+        self.members.iter().filter_map(|(_, member)| member.ward.tidy()).min()
     }
 
     /// The ward may have gone since its descriptor called, and another may have its key.

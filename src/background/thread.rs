@@ -176,11 +176,12 @@ fn work(roster: &mut Roster, signals: &Signals, events: &[epoll::Event]) -> Opti
     for (call, key) in events.iter().map(|event| Call::decode(event.data)) {
         roster.answer(call, key, signals.poller());
     }
-    roster.look(signals.poller()).or_else(|| {
+    let next_look = roster.look(signals.poller()).or_else(|| {
         // Both sides swap this flag, which orders them. An owner that returns from here on rings, and one that has returned shows in the second look.
         signals.asleep.swap(true, SeqCst);
         roster.look(signals.poller())
-    })
+    });
+    next_look.into_iter().chain(roster.tidy()).min()
 }
 
 /// Linux 6.12 and later grant this, and earlier ones ignore it.

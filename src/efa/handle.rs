@@ -35,10 +35,10 @@ impl Device {
         self.handles.used()
     }
 
-    /// Gives back the address handles that have been unused for a while, for other processes to have.
-    /// Returns the time on the monotonic clock at which to call again. Any thread may call this.
+    /// Gives back an address handle that has been unused for a while, for other processes to have.
+    /// Returns how soon to call again. Any thread may call this.
     pub fn expire_handles(&self) -> Option<Duration> {
-        self.origin().is_here().then(|| self.handles.expire(now()))?
+        self.origin().is_here().then(|| self.handles.expire(now))?
     }
 
     fn create_handle(&self, gid: Gid) -> Result<(u16, Owned<ibv_ah>), Problem> {

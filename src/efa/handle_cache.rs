@@ -148,18 +148,21 @@ impl<H> HandleCache<H> {
         self.trim(tables, now);
     }
 
-    /// Destroys the unused handles whose time is up. Returns when that of the next one will be.
-    pub fn expire(&self, now: Duration) -> Option<Duration> {
-        self.trim(self.lock(), now)
+    /// Destroys a handle whose time is up. One at most, since the caller has other work. Returns how
+    /// long it is until the next one's.
+    pub fn expire(&self, now: impl Fn() -> Duration) -> Option<Duration> {
+        let mut tables = self.lock();
+        if tables.unused.first()?.0 <= now() {
+            tables = self.destroy_oldest(tables);
+        }
+        Some(tables.unused.first()?.0.saturating_sub(now()))
     }
 
-    fn trim<'a>(&'a self, mut tables: Guard<'a, H>, now: Duration) -> Option<Duration> {
-        loop {
-            let &(expiry, _) = tables.unused.first()?;
-            let keeping = tables.keepers > 0 && now >= tables.scarce_until;
-            if keeping && now < expiry && tables.unused.len() <= self.most_unused {
-                return Some(expiry);
-            }
+    /// Destroys the unused handles that may not be kept.
+    fn trim<'a>(&'a self, mut tables: Guard<'a, H>, now: Duration) {
+        while tables.unused.len()
+            > if tables.keepers > 0 && now >= tables.scarce_until { self.most_unused } else { 0 }
+        {
             tables = self.destroy_oldest(tables);
         }
     }

@@ -128,6 +128,11 @@ impl Region {
         self.rkey
     }
 
+    /// The key for requests, unless it has been revoked or is a parent process's.
+    pub fn local_key(&self) -> Option<u32> {
+        (self.raw.is_some() && self.device.origin().is_here()).then_some(self.lkey)
+    }
+
     /// A part of the region as an entry names it, if all of that part is inside.
     #[inline(always)]
     pub fn range(&self, address: u64, length: u32) -> Option<sq::Buffer> {

@@ -16,7 +16,7 @@ use super::recv::{Message, Receiver, RxBuffer};
 use super::send::{Fetch, Fetched, Flushed, Framed, Refusal, Reservation, Sender, Transfer};
 use super::settings::Settings;
 use super::shared::Shared;
-use super::slots::Slots;
+use super::slots::{SlotView, Slots};
 
 /// The protocol state of one interface.
 pub struct Core<N: Nic> {
@@ -66,6 +66,11 @@ impl<N: Nic> Core<N> {
     /// The interface's counters.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// Lets another thread find out which of the host's keys are in use, while the core stays where it is.
+    pub fn slot_view(&self) -> SlotView {
+        self.shared.slots.view()
     }
 
     /// Whether a progress call has anything to look at.

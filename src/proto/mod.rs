@@ -36,6 +36,7 @@ pub use self::progress::{Host, destroy_endpoint, progress};
 pub use self::recv::{Message, RxBuffer};
 pub use self::send::{Dispatched, Fetch, Fetched, Flushed, Framed, Prior, Refusal, Reservation, Transfer};
 pub use self::settings::{Growth, Settings};
+pub use self::slots::SlotView;
 
 /// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;

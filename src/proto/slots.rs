@@ -1,5 +1,7 @@
 //! The send queue's credits. Each is a slot, whose index is the request id of its entry.
 
+use efa_io::LKEY_MASK;
+
 use super::request::Request;
 
 /// Index of a slot.
@@ -19,7 +21,40 @@ struct Item<E> {
     /// The ring cannot be read, so a retry needs this copy.
     entry: E,
     usage: Use,
-    next_free: Slot,
+    /// The next free slot. While a request names the host's memory, [`LENT`] and the key of that.
+    link: u32,
+}
+
+const LENT: u32 = 1 << 31;
+
+/// Where the slots lie, for a thread that cannot borrow them but can have memory copied.
+#[derive(Clone, Copy, Debug)]
+pub struct SlotView {
+    depth: usize,
+    /// The addresses of the count of free slots, and of the first slot's link.
+    free: usize,
+    first_link: usize,
+    stride: usize,
+}
+
+impl SlotView {
+    /// Whether a request names the host's memory by `key`. `copy` fills a buffer from an address, if it can.
+    pub fn names(&self, key: u32, copy: impl Fn(usize, &mut [u8]) -> bool) -> bool {
+        let mut free = [0; size_of::<usize>()];
+        if !copy(self.free, &mut free) || usize::from_ne_bytes(free) == self.depth {
+            return false;
+        }
+        let (mut bytes, wanted) = ([0; 16 << 10], LENT | key & LKEY_MASK);
+        let per_copy = bytes.len() / self.stride;
+        (0..self.depth).step_by(per_copy).any(|first| {
+            let bytes = &mut bytes[..(per_copy.min(self.depth - first) - 1) * self.stride + size_of::<u32>()];
+            copy(self.first_link + first * self.stride, bytes)
+                && bytes
+                    .chunks(self.stride)
+                    .filter_map(<[u8]>::first_chunk)
+                    .any(|link| u32::from_ne_bytes(*link) & (LENT | LKEY_MASK) == wanted)
+        })
+    }
 }
 
 /// What a completed entry was.
@@ -39,7 +74,7 @@ pub(super) struct Slots<E> {
 impl<E: Default> Slots<E> {
     pub fn new(depth: u16) -> Self {
         let items =
-            (1..=depth).map(|next_free| Item { entry: E::default(), usage: Use::Free, next_free }).collect();
+            (1..=depth.into()).map(|link| Item { entry: E::default(), usage: Use::Free, link }).collect();
         Self { items, first_free: 0, free: depth.into(), replies: 0 }
     }
 
@@ -76,10 +111,26 @@ impl<E: Default> Slots<E> {
         let slot = self.first_free;
         let item = &mut self.items[usize::from(slot)];
         debug_assert!(matches!(item.usage, Use::Free));
-        self.first_free = item.next_free;
+        self.first_free = item.link as Slot;
         self.free -= 1;
         item.usage = usage;
         (slot, &mut item.entry)
+    }
+
+    /// Notes that the request in `slot` names the host's memory by `key`.
+    #[inline(always)]
+    pub fn lend(&mut self, slot: Slot, key: u32) {
+        self.items[usize::from(slot)].link = LENT | key;
+    }
+
+    /// It holds while the slots stay where they are.
+    pub fn view(&self) -> SlotView {
+        SlotView {
+            depth: self.depth(),
+            free: std::ptr::from_ref(&self.free).expose_provenance(),
+            first_link: self.items.as_ptr().expose_provenance() + std::mem::offset_of!(Item<E>, link),
+            stride: size_of::<Item<E>>(),
+        }
     }
 
     /// The sender's request in `slot`, if there is one, and its entry.
@@ -97,7 +148,7 @@ impl<E: Default> Slots<E> {
         let item = self.items.get_mut(usize::from(slot))?;
         let Use::Request(request) = &item.usage else { return None };
         let result = end(request)?;
-        (item.usage, item.next_free) = (Use::Free, std::mem::replace(&mut self.first_free, slot));
+        (item.usage, item.link) = (Use::Free, std::mem::replace(&mut self.first_free, slot).into());
         self.free += 1;
         Some(result)
     }
@@ -114,7 +165,7 @@ impl<E: Default> Slots<E> {
                 Owner::Receiver
             }
         };
-        (item.usage, item.next_free) = (Use::Free, self.first_free);
+        (item.usage, item.link) = (Use::Free, self.first_free.into());
         self.first_free = slot;
         self.free += 1;
         Some(owner)
@@ -134,7 +185,7 @@ impl<E: Default> Slots<E> {
     /// The sender's requests, after checking the counts.
     #[cfg(test)]
     pub fn checked_requests(&self) -> Vec<Request> {
-        let next = |&slot: &Slot| self.items.get(usize::from(slot)).map(|item| item.next_free);
+        let next = |&slot: &Slot| self.items.get(usize::from(slot)).map(|item| item.link as Slot);
         assert_eq!(std::iter::successors(Some(self.first_free), next).count(), self.free + 1);
         let request =
             |item: &Item<E>| if let Use::Request(request) = item.usage { Some(request) } else { None };

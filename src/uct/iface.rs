@@ -16,6 +16,7 @@ use super::attributes::Limits;
 use super::caller::Caller;
 use super::endpoint::Inbox;
 use super::inside::{Access, Inside};
+use super::lent_keys::Borrower;
 use super::loans::Loans;
 use super::published::Published;
 use super::status::{Outcome, guard, run};
@@ -49,6 +50,8 @@ pub struct Common {
     pub data_path: &'static str,
     /// Set once the interface is where it will stay.
     pub counters: OnceLock<Published>,
+    /// Likewise.
+    pub borrower: OnceLock<Borrower>,
     /// The level at which a lost peer is logged.
     pub failure_level: ucs_log_level_t,
     pub errors: RateLimit,

@@ -4,6 +4,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use super::iface::{Common, Iface};
 use super::log;
@@ -119,7 +120,7 @@ impl<Q: DataPath> Drop for Inside<'_, Q> {
     }
 }
 
-// SAFETY: the thread uses only `access` and `wakeup`, which are `Sync`, and under the lock the core, which is `Send`.
+// SAFETY: the thread uses only `access`, `device` and `wakeup`, which are `Sync`, and under the lock the core, which is `Send`.
 unsafe impl<Q: DataPath> Sync for Iface<Q> {}
 
 impl<Q: DataPath> Ward for Iface<Q> {
@@ -136,6 +137,10 @@ impl<Q: DataPath> Ward for Iface<Q> {
         let (alarm, channel) = self.common.access.care.as_ref()?;
         // SAFETY: the channel is the port's, which lasts as long as the interface.
         Some(Care { alarm, channel: unsafe { BorrowedFd::borrow_raw(*channel) } })
+    }
+
+    fn tidy(&self) -> Option<Duration> {
+        self.common.device.expire_handles()
     }
 
     unsafe fn visit(&self) {

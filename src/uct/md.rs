@@ -14,6 +14,7 @@ use uct_abi::sys::*;
 use super::callbacks::fire;
 use super::component::{Plugin, RemoteKey};
 use super::environment::Environment;
+use super::lent_keys::LentKeys;
 use super::status::{self, guard, run};
 use super::{c_name, log, rdma_core};
 use crate::efa::{Device, Error, Memory, Region};
@@ -33,6 +34,7 @@ pub struct Domain {
     pub plugin: &'static Plugin,
     pub device: Arc<Device>,
     pub environment: Environment,
+    pub lent_keys: Arc<LentKeys>,
     /// UCP has room for it.
     offered: bool,
     dmabuf: bool,
@@ -118,6 +120,7 @@ pub unsafe extern "C" fn open(
             plugin,
             device,
             environment,
+            lent_keys: Arc::default(),
             offered,
             dmabuf,
             errors: RateLimit::default(),
@@ -261,6 +264,9 @@ unsafe extern "C" fn mem_dereg(md: *mut Md, params: *const DeregParams) -> ucs_s
         let has = |field| (*params).field_mask & field != 0;
         let handle = has(DeregParams::MEMH).then(|| (*params).memh.cast::<Registration>());
         let handle = handle.filter(|pointer| !pointer.is_null()).ok_or(UCS_ERR_INVALID_PARAM)?;
+        if let Some(key) = (*handle).region.local_key() {
+            Domain::of(md).lent_keys.wait_for(key);
+        }
         (*handle).region.revoke();
         let mut completion = None;
         if has(DeregParams::FLAGS) && (*params).flags & DeregParams::FLAG_INVALIDATE != 0 {

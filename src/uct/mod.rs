@@ -19,6 +19,7 @@ mod environment;
 mod failure;
 mod iface;
 mod inside;
+mod lent_keys;
 mod loans;
 mod log;
 mod md;

@@ -154,7 +154,7 @@ impl Opening<'_> {
         if options.background {
             port.add_alarm().map_err(status::logged)?;
         }
-        let access = Access::new(&port);
+        let (access, alarm) = (Access::new(&port), port.alarm().cloned());
         let core = Core::new(port, settings).map_err(status::logged)?;
         let common = Common {
             base: UnsafeCell::new(MaybeUninit::zeroed()),
@@ -173,13 +173,19 @@ impl Opening<'_> {
             plan: *plan,
             data_path: Q::NAME,
             counters: Default::default(),
+            borrower: Default::default(),
             failure_level: self.config.base.failure,
             errors: RateLimit::default(),
             internal_ops: ops::internal::<Q>().table(host.release),
         };
         let iface = Box::into_raw(Iface::new(common, core));
         // SAFETY: the box starts with room for the base, holds the table, and is freed only on failure or by `close`.
+        // Nobody else knows of the core until it is enrolled.
         unsafe {
+            (*iface)
+                .common
+                .borrower
+                .get_or_init(|| domain.lent_keys.add((*(*iface).core()).slot_view(), alarm));
             if let Err(error) = (*iface).enrol() {
                 drop(Box::from_raw(iface));
                 return Err(status::logged(

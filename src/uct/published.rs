@@ -36,12 +36,16 @@ impl Published {
     /// The counters as they are now. Any thread may ask.
     pub fn read(&self) -> Option<Snapshot> {
         let mut bytes = [0; Snapshot::SIZE];
-        let to = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        let from = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(self.address), ..to };
-        // SAFETY: the kernel writes to `bytes` alone, and checks the source.
-        let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
-        (copied == bytes.len() as isize).then(|| Snapshot::from_bytes(bytes))
+        copy_from(self.address, &mut bytes).then(|| Snapshot::from_bytes(bytes))
     }
+}
+
+/// Has the kernel fill `bytes` from an address of this process. Returns whether it did.
+pub fn copy_from(address: usize, bytes: &mut [u8]) -> bool {
+    let to = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+    let from = libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address), ..to };
+    // SAFETY: the kernel writes to `bytes` alone, and checks the source.
+    unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == bytes.len() as isize }
 }
 
 /// A mapping that is there only for its name. It takes no memory, descriptor or file, so nothing

@@ -119,7 +119,7 @@ impl Options {
             channel,
             service_level,
             hint_writes,
-            keep_handles: false,
+            keep_handles: self.background,
             // Without the thread, a packet that came back would wait for the next call.
             finite_retry: self.background,
         }

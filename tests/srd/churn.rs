@@ -44,9 +44,35 @@ fn a_hundred_thousand_endpoints_leave_under_a_mebibyte() {
         cycles(scaled(100_000));
         footprint.expect_level();
         assert!(a.errors().is_empty());
-        until("the handles are gone", || fabric().counters().address_handles == 0);
+        until("the handles are unused", || a.counter("address_handles") + b.counter("address_handles") == 0);
         assert_eq!((a.counter("peers"), b.counter("peers")), (0, 0));
     });
+}
+
+#[test]
+fn a_peer_that_comes_back_finds_its_handle_which_goes_later_with_no_call() {
+    fn commands() -> (u64, [Node; 2]) {
+        let (a, b) = (Node::small(0), Node::small(1));
+        let counted = traffic(|| {
+            for id in 0..20 {
+                drop(a.connected(&b, id));
+                until("both have let go", || {
+                    a.counter("address_handles") + b.counter("address_handles") == 0
+                });
+            }
+        });
+        (counted.handle_commands, [a, b])
+    }
+    Setup::new().run(|| {
+        let ((commands, _nodes), start) = (commands(), Instant::now());
+        assert_eq!((commands, fabric().counters().address_handles), (2, 2));
+        while fabric().counters().address_handles > 0 {
+            assert!(start.elapsed() < patience(), "the handles stay");
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    });
+    // Nobody would give them back later.
+    Setup::new().set("UCX_SRD_BACKGROUND", "n").run(|| assert_eq!(commands().0, 80));
 }
 
 #[test]

@@ -30,9 +30,14 @@ fn try_next(ep: &Ep, sent: &Cell<u64>) -> Status {
     status
 }
 
+/// Every message has a buffer to itself: none shares a packet, or is copied while the receiver is away.
+fn lending_all() -> Setup {
+    Setup::new().set("UCX_SRD_BACKGROUND", "n")
+}
+
 #[test]
 fn kept_buffers_stay_intact_and_go_back_in_any_order() {
-    Setup::new().on_both_paths(|| {
+    lending_all().on_both_paths(|| {
         let params = IfaceParams { rx_headroom: 52, ..Default::default() };
         let (a, b) = (Node::new(0), Node::open(&device(1), &params).unwrap());
         let (ep, sent, (kept, count)) = (a.connect(&b.address()).unwrap(), Cell::new(0), keep_all(&b));
@@ -53,7 +58,7 @@ fn kept_buffers_stay_intact_and_go_back_in_any_order() {
 
 #[test]
 fn a_handler_may_release_an_earlier_buffer() {
-    Setup::new().on_both_paths(|| {
+    lending_all().on_both_paths(|| {
         let (a, b) = (Node::new(0), Node::new(1));
         let (ep, sent) = (a.connect(&b.address()).unwrap(), Cell::new(0));
         let state = Rc::new((Cell::new(0), RefCell::new(None::<Descriptor>)));

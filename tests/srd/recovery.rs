@@ -1,4 +1,5 @@
-//! A queue pair that the device has stopped comes back as new, on both data paths.
+//! A queue pair that the device has stopped comes back as new, on both data paths: first in the device
+//! layer alone, then through UCT.
 
 use crate::harness::bare::completion;
 use crate::harness::*;
@@ -186,4 +187,122 @@ fn a_device_that_refuses_the_reset_is_named() {
     let setup = setup(Choices { refuses_reset: true, ..FORGETFUL });
     setup.run(stays_stopped::<Direct<Narrow>>);
     setup.run(stays_stopped::<Verbs<Narrow>>);
+}
+
+/// Stops the queue pair of a node that is alone on its NIC.
+fn stop(nic: usize) {
+    fabric().stop(fabric().queue_pairs().into_iter().find(|pair| pair.nic.index == nic).unwrap());
+}
+
+#[test]
+fn a_sender_that_is_stopped_sends_its_messages_again_and_fails_only_the_rdma() {
+    Setup::new().on_both_paths(|| {
+        let rig = Rig::new(4096);
+        let messages = rig.a.connected(&rig.b, 1);
+        let (held, done) =
+            (disturb(Fault::hold().from_nic(NicId { host: 0, index: 0 })), Completion::default());
+        rig.post(Rma::PutZcopy, 0..4096, Some(&done));
+        messages.send(50);
+        settle();
+        stop(0);
+        drop(held);
+        assert!(finish(&done).is_error() && rig.a.failure_of(&rig.ep).is_error());
+        assert!(expect_log(&["efa_0", "queue pair"]).iter().any(|line| line.level <= Level::Warn));
+        // Each time the ring is at another place, and some of the messages have already arrived.
+        for round in 0..8 {
+            messages.send(1 + 400 * round);
+            stop(0);
+            messages.send(20);
+            rig.b.catch_up(&messages);
+        }
+        assert_eq!((rig.a.errors().len(), fabric().counters().stops), (1, 9));
+        take_complaints();
+    });
+}
+
+#[test]
+fn a_receiver_that_is_stopped_hears_again_even_if_it_makes_no_call() {
+    Setup::new().on_both_paths(|| {
+        let rig = Rig::new(4096);
+        for is_away in [false, true] {
+            if is_away {
+                rig.b.driver.pause();
+            }
+            stop(1);
+            until("it runs again", || fabric().queue_pairs().iter().all(|pair| !pair.stopped));
+            rig.post(Rma::PutZcopy, 0..4096, None);
+            rig.ep.send(1500);
+            flush(&rig.ep);
+            rig.expect_equal(0..4096);
+            rig.b.driver.resume();
+            rig.b.catch_up(&rig.ep);
+        }
+        assert!(rig.a.errors().is_empty());
+        take_complaints();
+    });
+}
+
+#[test]
+fn an_interface_that_cannot_be_brought_back_fails_every_endpoint_aloud() {
+    Setup::new().choose(Choices { refuses_reset: true, ..Choices::KIND }).on_both_paths(|| {
+        let rig = Rig::new(8);
+        let idle = rig.a.connected(&rig.b, 1);
+        stop(0);
+        assert!([&rig.ep, &idle].iter().all(|ep| rig.a.failure_of(ep).is_error()));
+        assert!(
+            expect_log(&["efa_0", "cannot be brought back"]).iter().any(|line| line.level <= Level::Warn)
+        );
+        assert!(rig.ep.try_short().is_error());
+    });
+}
+
+#[test]
+fn memory_that_is_deregistered_in_flight_keeps_its_key_until_the_device_is_done() {
+    for &deregistration in Deregistration::WAYS {
+        Setup::new().choose(Choices { deregistration, ..Choices::KIND }).on_both_paths(|| {
+            let rig = Rig::new(64 << 10);
+            // With one piece a transfer is posted at once, and with many the last ones wait in an open entry.
+            for (operation, pieces) in
+                [(Some(Rma::PutZcopy), 1), (Some(Rma::GetZcopy), 1), (Some(Rma::PutZcopy), 64), (None, 1)]
+            {
+                let (buffer, done) = (patterned(pieces as u64 + 10, 64 << 10), Completion::default());
+                let (region, held) = (rig.a.md().register(&buffer).unwrap(), disturb(Fault::hold()));
+                for range in (0..pieces).map(|piece| piece * 1024..(piece + 1) * 1024) {
+                    post(|| match operation {
+                        Some(operation) => {
+                            operation.try_post(&rig.ep, &region, &rig.remote, range.clone(), Some(&done))
+                        }
+                        None => rig.ep.am_zcopy(PLAIN, &[], &[region.iov(range.clone())], Some(&done)),
+                    });
+                }
+                drain_device();
+                drop(held);
+                let regions = fabric().counters().regions;
+                drop(region);
+                assert_eq!((finish(&done), fabric().counters().regions), (Status::OK, regions - 1));
+                let arrived = operation.map_or_else(
+                    || rig.b.receive(1).remove(0),
+                    |_| rig.target.buffer().read(0..pieces * 1024),
+                );
+                expect_bytes(&arrived, &buffer.read(0..pieces * 1024));
+            }
+            assert!(rig.a.errors().is_empty() && fabric().counters().stops == 0);
+        });
+    }
+}
+
+#[test]
+fn deregistration_gives_up_on_a_request_that_never_ends_and_the_rest_goes_on() {
+    Setup::new().choose(Choices { deregistration: Deregistration::Stops, ..Choices::KIND }).run(|| {
+        let rig = Rig::new(8);
+        let (other, done) = (rig.a.connected(&rig.b, 1), Completion::default());
+        let (region, held) = (rig.a.md().register(&Buffer::new(8)).unwrap(), disturb(Fault::hold()));
+        post(|| Rma::PutZcopy.try_post(&rig.ep, &region, &rig.remote, 0..8, Some(&done)));
+        drain_device();
+        drop((region, held));
+        assert!(finish(&done).is_error() && rig.a.failure_of(&rig.ep).is_error());
+        other.send(100);
+        rig.b.catch_up(&other);
+        take_complaints();
+    });
 }

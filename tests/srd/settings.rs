@@ -4,12 +4,26 @@ use crate::harness::*;
 
 /// Runs `body` with the settings under `UCX_SRD_`, and again under `UCX_IB_`.
 fn under_both_prefixes(settings: &[(&str, &str)], body: fn()) {
+    under_both_prefixes_on(&Setup::new(), settings, body);
+}
+
+fn under_both_prefixes_on(base: &Setup, settings: &[(&str, &str)], body: fn()) {
     for prefix in ["UCX_SRD_", "UCX_IB_"] {
         settings
             .iter()
-            .fold(Setup::new(), |setup, (name, value)| setup.set(&format!("{prefix}{name}"), value))
+            .fold(base.clone(), |setup, (name, value)| setup.set(&format!("{prefix}{name}"), value))
             .run(body);
     }
+}
+
+/// Each operation takes an entry, so that entries can be counted.
+fn unjoined() -> Setup {
+    Setup::new().set("UCX_SRD_JOIN", "n")
+}
+
+/// An interface does nothing but in its owner's calls.
+fn unattended() -> Setup {
+    Setup::new().set("UCX_SRD_BACKGROUND", "n")
 }
 
 fn try_open(settings: &[(&str, &str)]) -> ucx_client::Result<Node> {
@@ -25,7 +39,7 @@ fn depth(a: &Node) -> usize {
 
 #[test]
 fn the_inline_size_selects_the_entry_width() {
-    Setup::new().on_both_paths(|| {
+    unjoined().on_both_paths(|| {
         let b = Node::new(1);
         let cases = [
             ("auto", 32),
@@ -77,7 +91,7 @@ fn an_inline_size_past_the_limit_fails_with_the_limit() {
 
 #[test]
 fn wide_entries_cap_the_queue_depth() {
-    Setup::new().set("UCX_SRD_TX_QUEUE_LEN", "4096").on_both_paths(|| {
+    unjoined().set("UCX_SRD_TX_QUEUE_LEN", "4096").on_both_paths(|| {
         let (narrow, wide) = (depth(&Node::new(0)), depth(&Node::with(0, &[("SRD_INLINE_SIZE", "80")])));
         assert!(narrow > 2048 && (1025..=2048).contains(&wide), "{narrow} narrow and {wide} wide entries");
     });
@@ -99,7 +113,9 @@ fn the_srd_prefix_wins() {
 
 #[test]
 fn the_send_queue_has_the_length_that_was_set() {
-    under_both_prefixes(&[("TX_QUEUE_LEN", "128")], || assert!((65..=128).contains(&depth(&Node::new(0)))));
+    under_both_prefixes_on(&unjoined(), &[("TX_QUEUE_LEN", "128")], || {
+        assert!((65..=128).contains(&depth(&Node::new(0))))
+    });
 }
 
 #[test]
@@ -109,8 +125,8 @@ fn the_receive_queue_has_the_length_that_was_set() {
         b.driver.pause();
         traffic(|| _ = saturate(|| ep.try_short())).received
     }
-    Setup::new().run(|| assert_eq!(capacity(), 1024));
-    under_both_prefixes(&[("RX_QUEUE_LEN", "128")], || assert_eq!(capacity(), 128));
+    unattended().run(|| assert_eq!(capacity(), 1024));
+    under_both_prefixes_on(&unattended(), &[("RX_QUEUE_LEN", "128")], || assert_eq!(capacity(), 128));
 }
 
 #[test]
@@ -172,7 +188,7 @@ fn turning_a_kind_of_rdma_off_withdraws_it() {
 
 #[test]
 fn a_connect_timeout_gives_up_on_a_peer_that_never_progresses() {
-    Setup::new().set("UCX_SRD_CONNECT_TIMEOUT", "100ms").run(|| {
+    unattended().set("UCX_SRD_CONNECT_TIMEOUT", "100ms").run(|| {
         let (rig, start) = (Rig::cold(8), Instant::now());
         rig.b.driver.pause();
         expect_lost_peer(retry(|| rig.try_post(Rma::PutZcopy, 0..8, None)));
@@ -184,7 +200,7 @@ fn a_connect_timeout_gives_up_on_a_peer_that_never_progresses() {
 
 #[test]
 fn the_poll_limits_bound_one_progress_call() {
-    under_both_prefixes(&[("TX_MAX_POLL", "3"), ("RX_MAX_POLL", "3")], || {
+    under_both_prefixes_on(&unattended(), &[("TX_MAX_POLL", "3"), ("RX_MAX_POLL", "3")], || {
         let Rig { ep, a, b, .. } = &Rig::new(8);
         let done = Completion::default();
         for _ in 0..40 {
@@ -202,7 +218,7 @@ fn the_poll_limits_bound_one_progress_call() {
 
 #[test]
 fn the_send_buffer_limit_holds_and_loses_nothing() {
-    under_both_prefixes(&[("TX_MAX_BUFS", "32"), ("TX_BUFS_GROW", "8")], || {
+    under_both_prefixes_on(&unjoined(), &[("TX_MAX_BUFS", "32"), ("TX_BUFS_GROW", "8")], || {
         let rig = Rig::new(8);
         let ep = Rc::new(rig.a.connected(&rig.b, 1));
         assert!((16..=32).contains(&fill(|| ep.try_send(Am::Bcopy, 1000, None))));
@@ -211,6 +227,42 @@ fn the_send_buffer_limit_holds_and_loses_nothing() {
         ep.send(500);
         rig.b.catch_up(&ep);
     });
+}
+
+#[test]
+fn a_burst_shares_entries_unless_joining_or_the_thread_is_off() {
+    fn entries() -> u64 {
+        let Rig { ep, b, .. } = &Rig::new(8);
+        let burst = || {
+            (0..200).for_each(|_| post(|| ep.try_short()));
+            b.catch_up(ep);
+        };
+        // A busy machine can slow one burst down to where the device keeps up.
+        (0..20).map(|_| traffic(burst).received).min().unwrap()
+    }
+    Setup::new().run(|| assert!(entries() < 100));
+    unjoined().run(|| assert_eq!(entries(), 200));
+    unattended().run(|| assert_eq!(entries(), 200));
+}
+
+#[test]
+fn without_the_background_thread_there_are_no_atomics() {
+    fn thread_and_atomics() -> (bool, bool) {
+        let node = Node::small(0);
+        let has_thread = || {
+            let mut tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+            tasks.any(|task| {
+                std::fs::read(task.path().join("comm")).is_ok_and(|name| name == b"srd-background\n")
+            })
+        };
+        let has_atomics = node.attr().cap.atomic64.fop_flags != 0;
+        // A thread takes its name only once it runs.
+        until("the thread has started", || !has_atomics || has_thread());
+        turn_for(Duration::from_millis(20));
+        (has_thread(), has_atomics)
+    }
+    Setup::new().run(|| assert_eq!(thread_and_atomics(), (true, true)));
+    Setup::new().set("UCX_SRD_BACKGROUND", "No").run(|| assert_eq!(thread_and_atomics(), (false, false)));
 }
 
 #[test]

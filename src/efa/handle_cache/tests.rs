@@ -88,8 +88,8 @@ fn a_peer_that_comes_back_in_time_costs_no_command() {
     (0..100).for_each(|round| domain.visit(1, round * 1000));
     assert_eq!((firmware.created.load(Relaxed), domain.1.used()), (1, 0));
     let expiry = at(99_000) + KEEP_TIME;
-    assert_eq!((domain.1.expire(expiry - at(1)), firmware.live()), (Some(expiry), vec![1]));
-    assert_eq!((domain.1.expire(expiry), firmware.live()), (None, vec![]));
+    assert_eq!((domain.1.expire(|| expiry - at(1)), firmware.live()), (Some(at(1)), vec![1]));
+    assert_eq!((domain.1.expire(|| expiry), firmware.live()), (None, vec![]));
 }
 
 #[test]
@@ -157,5 +157,6 @@ fn threads_never_make_a_duplicate_or_lose_a_handle_in_use() {
             });
         }
     });
-    assert_eq!((domain.1.expire(Duration::MAX), firmware.live()), (None, vec![]));
+    while domain.1.expire(|| Duration::MAX).is_some() {}
+    assert_eq!(firmware.live(), []);
 }

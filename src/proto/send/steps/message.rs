@@ -242,6 +242,7 @@ impl<N: Nic> Sender<N> {
     ) {
         let (request, _) = io.slots.get(reservation.slot).expect("a reservation holds its slot");
         (request.completion, request.zero_copy) = (completion, true);
+        io.slots.lend(reservation.slot, data.key);
         self.commit(io, reservation, header, length, Some(data));
     }
 

@@ -249,6 +249,7 @@ impl<N: Nic> Sender<N> {
             let reservation = self.reserve_admitted(io, id, NO_BUFFER);
             let (request, _) = io.slots.get(reservation.slot).expect("a reservation holds its slot");
             (request.claim, request.zero_copy) = (Claim::Span, true);
+            io.slots.lend(reservation.slot, local.key);
             let mut open =
                 OpenEntry::new(reservation, 0, Contents::Span(direction, transfer, self.spans.empty_list()));
             open.add_transfer(direction, transfer, completion);
@@ -312,6 +313,7 @@ impl<N: Nic> Sender<N> {
     ) {
         let ((request, to), mut entry) = (self.start_rdma(id), Entry::<N>::default());
         let (slot, _) = io.slots.take(Request { completion, zero_copy: true, ..request });
+        io.slots.lend(slot, transfer.local.key);
         entry.set_rdma(to, direction, transfer.remote, transfer.local);
         io.post(&entry, slot, Tally::buffered(cargo(direction), transfer.local.length as usize), doorbell);
     }
