@@ -82,7 +82,7 @@ test-cargo: everything
 	cargo test --release --no-fail-fast -- --skip proto::
 
 test-clients: everything
-	tests/clients/run.sh openmpi
+	tests/clients/run.sh openmpi openshmem
 
 test-demo: everything
 	scripts/demo.sh
@@ -92,7 +92,7 @@ test-install: everything
 
 clients: everything ## Run Open MPI, OpenSHMEM, MPICH, NIXL and Dask, on a kind NIC and a harsh one
 	for profile in v3 harsh; do \
-	    PROFILE=$$profile tests/clients/run.sh openmpi mpich nixl dask recipes || exit; \
+	    PROFILE=$$profile tests/clients/run.sh openmpi openshmem mpich nixl dask recipes || exit; \
 	done
 
 compat: everything aarch64 ## Run every supported UCX and rdma-core

@@ -22,6 +22,11 @@ openmpi_every_call() {
   small_messages_were_sent_and_large_ones_not_copied
 }
 
+openmpi_passive_targets() {
+  build openmpi mpi_passive mpi
+  job 4 -- "${launch[@]}" host0:2,host1:2 "$program" ${PART:+"$PART"}
+}
+
 openmpi_bursts() {
   build openmpi mpi_bursts mpi
   job 2 -- "${launch[@]}" host0,host1 "$program"
@@ -43,6 +48,11 @@ openmpi_required_plugin() {
 cluster() {
   job 4 --builtin --nics 4 -- "$@" ucx-srd run -- "$program"
   small_messages_were_sent_and_large_ones_not_copied
+}
+
+openshmem_every_call() {
+  build openmpi shmem_check oshmem
+  job 4 -- "$prefix/bin/oshrun" --allow-run-as-root --host host0:2,host1:2 "$program"
 }
 
 mpich_every_call() {
