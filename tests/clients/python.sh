@@ -31,7 +31,9 @@ nixl_scatter_gather_lists() {
 }
 
 nixl_restarted_agents() {
-  with_nixl 3 nixl_restart.py
+  expected_log='srd: .* the endpoint from .* failed' with_nixl 3 nixl_restart.py
+  ! sed '1,/killed before any transfer/d' "$scratch/output" | grep 'security group' ||
+    die "The network was blamed for a peer that had answered."
 }
 
 dask_shuffle() {
