@@ -7,6 +7,8 @@ mod background;
 mod choices;
 mod churn;
 mod cost;
+mod crowds;
+mod departures;
 mod descriptors;
 mod engine;
 mod failure;

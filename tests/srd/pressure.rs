@@ -52,7 +52,9 @@ fn seven_senders_wait_five_seconds_for_a_stalled_receiver() {
 fn several_stalled_receivers_stall_nobody_else() {
     let body = || {
         let (a, healthy) = (Node::new(0), Node::new(1));
-        let stalled: Vec<_> = (0..6).map(|_| Node::small(1)).collect();
+        // With the background thread, a receiver takes megabytes before it stalls, so only one has it.
+        let open = |background| Node::with(1, &[("SRD_RX_QUEUE_LEN", "64"), ("SRD_BACKGROUND", background)]);
+        let stalled = ["y", "n", "n", "n", "n", "n"].map(open);
         let senders: Vec<_> = stalled.iter().map(|node| a.connected(node, 0)).collect();
         for (node, sender) in stalled.iter().zip(&senders) {
             node.driver.pause();
@@ -104,7 +106,8 @@ fn one_held_packet_bounds_what_the_receiver_must_keep() {
         let hold = disturb(Fault::hold().times(1));
         ep.send(1);
         until("it is held", || hold.hits() == 1);
-        assert!(saturate(|| ep.try_short()) < 20_000);
+        let packets = traffic(|| _ = saturate(|| ep.try_short())).received;
+        assert!((1..1024).contains(&packets), "{packets} packets went past the held one");
         assert_eq!(b.received(0), 1);
         drop(hold);
         b.catch_up(ep);
