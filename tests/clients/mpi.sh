@@ -30,6 +30,11 @@ openmpi_passive_targets() {
 openmpi_bursts() {
   build openmpi mpi_bursts mpi
   job 2 -- "${launch[@]}" host0,host1 "$program"
+  # Each pause of the sender starts an entry, so the bound leaves room for a busy machine.
+  awk '/^entries per 1000/ { rows++; over += $NF > 400 } END { exit rows != 6 || over }' "$scratch/output" ||
+    die "Bursts did not share entries."
+  UCX_SRD_JOIN=n job 2 -- "${launch[@]}" host0,host1 "$program"
+  (($(reported "entries per 1000 MPI_Isend in windows of 64") >= 1000)) || die "UCX_SRD_JOIN=n did not stop that."
 }
 
 # The ranks get the plugin from `ucx-srd env` alone, and then from a copy of its output that names no file.

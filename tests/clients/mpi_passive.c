@@ -12,6 +12,8 @@
 #define RANKS 4
 #define THREADS 3
 #define DRAWS 300
+/* Few, since twelve threads spin on however many cores there are. */
+#define THREAD_DRAWS 25
 
 struct memory {
     uint64_t wide, swapped;
@@ -206,29 +208,34 @@ static void atomics_beside_the_cpus(const char *step, int allocate)
     close_window();
 }
 
+static pthread_barrier_t all_drawn;
+
 static void *draw_tickets(void *sum)
 {
     int target = (rank + 2) % RANKS;
     uint64_t one = 1, ticket;
 
-    for (int i = 0; i < DRAWS; i++) {
+    for (int i = 0; i < THREAD_DRAWS; i++) {
         MPI_Fetch_and_op(&one, &ticket, MPI_UINT64_T, target, AT(wide), MPI_SUM, window);
         MPI_Win_flush(target, window);
         __atomic_fetch_add((uint64_t *)sum, ticket, __ATOMIC_RELAXED);
     }
+    /* Open MPI closes a thread's endpoints when it exits, even while another thread flushes them. */
+    pthread_barrier_wait(&all_drawn);
     return NULL;
 }
 
 /* Each thread spins on a worker of its own, and none on the one that the other rank's atomics reach. */
 static void threads_that_all_fetch(void)
 {
-    enum { TICKETS = THREADS * DRAWS };
+    enum { TICKETS = THREADS * THREAD_DRAWS };
     pthread_t threads[THREADS];
     uint64_t sum = 0;
 
     begin("three threads a rank in MPI_Fetch_and_op");
     open_window(0);
     MPI_Win_lock_all(MPI_MODE_NOCHECK, window);
+    pthread_barrier_init(&all_drawn, NULL, THREADS);
     for (int i = 0; i < THREADS; i++) {
         expect_value("the error at the start of thread", i, pthread_create(&threads[i], NULL, draw_tickets, &sum), 0);
     }
