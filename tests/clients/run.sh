@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Runs real clients across the nodes of a software fabric, with reordering on and no setting of UCX.
 # Usage: [PROFILE=harsh] [SEED=N] tests/clients/run.sh JOB...
-# A JOB is a function of mpi.sh or python.sh, or the first word of some: openmpi, openshmem, mpich, nixl, dask or recipes.
+# A JOB is a function of mpi.sh, python.sh or rollout.sh, or the first word of some: openmpi, openshmem, mpich, nixl, dask or recipes.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../../scripts/common.sh"
 # shellcheck source=tests/clients/mpi.sh
 source tests/clients/mpi.sh
 # shellcheck source=tests/clients/python.sh
 source tests/clients/python.sh
+# shellcheck source=tests/clients/rollout.sh
+source tests/clients/rollout.sh
 
 make_scratch
 [[ $helpers != *[\ :]* ]] || die "LD_PRELOAD cannot hold this path; move the checkout to one without a space or colon."
