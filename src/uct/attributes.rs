@@ -94,7 +94,7 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
             cap.flags |= flags!(UCT_IFACE_FLAG_GET_BCOPY, UCT_IFACE_FLAG_GET_ZCOPY);
             (cap.get.max_bcopy, cap.get.max_zcopy, cap.get.max_iov) = (limits.segment.into(), limits.rdma, 1);
         }
-        if common.address.features.contains(Features::ATOMICS) {
+        if common.address.features.contains(Features::ATOMICS) && common.caller.gets_atomics() {
             cap.flags |= flags!(UCT_IFACE_FLAG_ATOMIC_CPU);
             (cap.atomic32.op_flags, cap.atomic32.fop_flags) = (atomic::POSTED, atomic::FETCHING);
             (cap.atomic64.op_flags, cap.atomic64.fop_flags) = (atomic::POSTED, atomic::FETCHING);

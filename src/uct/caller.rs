@@ -11,17 +11,20 @@ use super::environment::Environment;
 pub struct Caller {
     pub is_ucp: bool,
     shares_memory: bool,
+    /// It is a UCP that may put, and so makes RMA lanes.
+    puts: bool,
     watches_peers: AtomicBool,
 }
 
 impl Caller {
-    /// The caller of `iface_open` whose parameters have this mask.
-    pub fn new(field_mask: u64, environment: &Environment) -> Self {
-        // UCP always says which features it needs, and no other known caller does.
-        let is_ucp = field_mask & u64::from(UCT_IFACE_PARAM_FIELD_FEATURES) != 0;
+    /// The caller of `iface_open`, going by the features that it names. UCP always does, and no other
+    /// known caller.
+    pub fn new(features: Option<u64>, environment: &Environment) -> Self {
+        let is_ucp = features.is_some();
         Self {
             is_ucp,
             shares_memory: is_ucp && environment.shares_memory,
+            puts: features.is_some_and(|features| features & u64::from(UCT_IFACE_FEATURE_PUT) != 0),
             watches_peers: AtomicBool::new(false),
         }
     }
@@ -31,6 +34,12 @@ impl Caller {
     /// memory, which comes second, would then carry none.
     pub fn gets_short_puts(&self) -> bool {
         !self.shares_memory
+    }
+
+    /// Whether to offer atomics, which likewise take UCP's first lane that has them. Shared memory is
+    /// ahead only where it already has RMA lanes.
+    pub fn gets_atomics(&self) -> bool {
+        !self.shares_memory || self.puts
     }
 
     /// Notes that UCP is choosing a keepalive lane, as it does only for peer error handling.

@@ -82,7 +82,7 @@ impl Costs {
             }
             Some(AM_BCOPY | AM_ZCOPY) => PerfEstimate {
                 // A hinted send is rated by its receiver alone, and zero-copy is to win that tie.
-                recv_overhead: fragment + pack,
+                recv_overhead: fragment * if operation == Some(AM_BCOPY) { 1.01 } else { 1.0 },
                 bandwidth: Bandwidth::Shared(self.bandwidth * Charges::FRAGMENT_SHARE),
                 ..plain
             },

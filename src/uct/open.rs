@@ -149,6 +149,11 @@ impl Opening<'_> {
             join: options.join && options.background,
             connect_timeout: options.connect_timeout,
         };
+        // SAFETY: the caller's promise, and the mask says which parameters are set.
+        let features = unsafe {
+            ((*self.params).field_mask & u64::from(UCT_IFACE_PARAM_FIELD_FEATURES) != 0)
+                .then(|| (*self.params).features)
+        };
         let limits = Limits::new(domain, &settings, options.paths);
         let wakeup = port.wakeup().map_err(status::logged)?;
         if options.background {
@@ -163,8 +168,7 @@ impl Opening<'_> {
             access,
             progressing: Cell::new(false),
             limits,
-            // SAFETY: the caller's promise.
-            caller: Caller::new(unsafe { (*self.params).field_mask }, &domain.environment),
+            caller: Caller::new(features, &domain.environment),
             loans: loans.for_interface::<Q>(limits.message),
             wakeup,
             host,

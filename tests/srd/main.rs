@@ -4,6 +4,7 @@ mod harness;
 
 mod applications;
 mod background;
+mod atomics;
 mod choices;
 mod churn;
 mod cost;

@@ -39,7 +39,7 @@ fn capabilities_follow_the_device() {
             assert!(Rma::GetZcopy.limit(&node).is_none_or(|limit| limit == profile.max_rdma as usize));
             let cap = node.attr().cap;
             assert_eq!(cap.flags & (sys::UCT_IFACE_FLAG_CB_ASYNC | sys::UCT_IFACE_FLAG_PUT_AM_ORDER), 0);
-            assert_eq!(cap.atomic32.op_flags | cap.atomic64.op_flags | cap.atomic64.fop_flags, 0);
+            assert_eq!(cap.flags & sys::UCT_IFACE_FLAG_ATOMIC_CPU != 0, profile.read && profile.write);
             assert_eq!(node.max_sgl().0 > 0, profile.write);
         });
     }

@@ -19,6 +19,7 @@
 //! # Ok::<(), ucx_client::Error>(())
 //! ```
 
+mod atomic;
 mod buffer;
 mod library;
 pub mod log;
@@ -28,6 +29,7 @@ pub mod ucp;
 pub mod uct;
 pub mod vfs;
 
+pub use atomic::{Atomic, Operator};
 pub use buffer::{Buffer, Span};
 pub use library::{BUILD_LIBRARY_PATH, load, load_from, symbol, version};
 pub use status::{Error, Result, Status};

@@ -3,9 +3,10 @@
 use super::request::{params, params_with_flags};
 use super::{Request, Worker};
 use crate::library::{api, text};
-use crate::{Result, Span, Status, sys};
+use crate::{Atomic, Buffer, Operator, Result, Span, Status, sys};
 use std::ffi::c_void;
 use std::ptr;
+use std::rc::Rc;
 use std::sync::Mutex;
 
 /// What UCP does when the peer is lost.
@@ -186,6 +187,33 @@ impl Ep {
     #[inline]
     pub fn get(&self, into: Span<'_>, remote: u64, rkey: &Rkey) -> Request {
         start!(self, ucp_get_nbx(into, remote, rkey.0), params(into))
+    }
+
+    /// Posts an atomic operation, or fetches the old value into `result`.
+    pub fn atomic(&self, atomic: Atomic, remote: u64, rkey: &Rkey, result: Option<&Buffer>) -> Request {
+        let (api, Atomic { operator, mut operand, bytes }) = (self.worker.api, atomic);
+        // UCP takes the value to compare with as the operand, and the new one from the result.
+        if let (Operator::SwapIf(old), Some(result)) = (operator, result) {
+            result.write(0, &std::mem::replace(&mut operand, old).to_le_bytes()[..bytes]);
+        }
+        let result = result.map(|result| result.span(0..bytes));
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_DATATYPE
+                | result.map_or(0, |_| sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER),
+            datatype: (bytes as u64) << sys::UCP_DATATYPE_SHIFT,
+            reply_buffer: result.map_or(ptr::null_mut(), |result| result.start.cast()),
+            ..Default::default()
+        };
+        let (code, operand) = (operator.codes().1, Rc::new(operand));
+        // SAFETY: the worker keeps the operand, and the request the result, until the operation is over.
+        let raw = unsafe {
+            api.ucp_atomic_op_nbx(self.raw, code, Rc::as_ptr(&operand).cast(), 1, remote, rkey.0, &params)
+        };
+        let request = Request::new(api, raw, result);
+        if !request.is_done() {
+            self.worker.keep(Box::new(operand));
+        }
+        request
     }
 
     /// Writes each element to its own address, from UCX 1.22. The list must outlive the request.

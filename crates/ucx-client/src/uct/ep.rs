@@ -3,7 +3,7 @@
 use super::iface::op;
 use super::{Address, Completion, Iface, Iov, Pending, Rkey};
 use crate::library::api;
-use crate::{Result, Status, symbol, sys, version};
+use crate::{Atomic, Buffer, Operator, Result, Status, symbol, sys, version};
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 use std::{ptr, slice};
@@ -187,6 +187,35 @@ impl Ep {
     pub fn get_sgl(&self, list: &Sgl, done: Option<&Completion>) -> Status {
         static GET: OnceLock<Option<SglFunction>> = OnceLock::new();
         list.post(&GET, c"uct_ep_get_sgl_zcopy", self, done)
+    }
+
+    /// Posts an atomic operation, or with `fetch` has the old value put in a buffer that outlives it.
+    pub fn atomic(
+        &self,
+        atomic: Atomic,
+        remote: u64,
+        rkey: &Rkey,
+        fetch: Option<(&Buffer, &Completion)>,
+    ) -> Status {
+        let (Atomic { operator, operand, bytes }, key) = (atomic, rkey.raw());
+        let (code, narrow) = (operator.codes().0, operand as u32);
+        let Some((result, done)) = fetch else {
+            return match bytes {
+                4 => ep_op!(self, ep_atomic32_post(code, narrow, remote, key)),
+                _ => ep_op!(self, ep_atomic64_post(code, operand, remote, key)),
+            };
+        };
+        let result = result.span(0..bytes).start;
+        Completion::track(Some(done), |comp| match (operator, bytes) {
+            (Operator::SwapIf(old), 4) => {
+                ep_op!(self, ep_atomic_cswap32(old as u32, narrow, remote, key, result.cast(), comp))
+            }
+            (Operator::SwapIf(old), _) => {
+                ep_op!(self, ep_atomic_cswap64(old, operand, remote, key, result.cast(), comp))
+            }
+            (_, 4) => ep_op!(self, ep_atomic32_fetch(code, narrow, result.cast(), remote, key, comp)),
+            _ => ep_op!(self, ep_atomic64_fetch(code, operand, result.cast(), remote, key, comp)),
+        })
     }
 
     /// Queues a request. `BUSY` means that a send would succeed now.
