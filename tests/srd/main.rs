@@ -3,8 +3,8 @@
 mod harness;
 
 mod applications;
-mod background;
 mod atomics;
+mod background;
 mod choices;
 mod churn;
 mod cost;
@@ -35,6 +35,5 @@ mod settings;
 mod teardown;
 mod threads;
 mod unhandled;
-mod unkind;
 mod wakeup;
 mod zero_copy;
