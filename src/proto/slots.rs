@@ -96,7 +96,16 @@ impl<E: Default> Slots<E> {
     /// Fills a slot that the caller knows to be free, and returns it with the place for its entry.
     #[inline(always)]
     pub fn take(&mut self, request: Request) -> (Slot, &mut E) {
-        self.take_for(Use::Request(request))
+        let (slot, item) = self.take_for(Use::Request(request));
+        (slot, &mut item.entry)
+    }
+
+    /// The same with [`Self::lend`], for a request whose entry is not kept.
+    #[inline(always)]
+    pub fn take_lent(&mut self, request: Request, key: u32) -> Slot {
+        let (slot, item) = self.take_for(Use::Request(request));
+        item.link = LENT | key;
+        slot
     }
 
     /// The same for a reply, whose entry is not kept.
@@ -106,7 +115,7 @@ impl<E: Default> Slots<E> {
     }
 
     #[inline(always)]
-    fn take_for(&mut self, usage: Use) -> (Slot, &mut E) {
+    fn take_for(&mut self, usage: Use) -> (Slot, &mut Item<E>) {
         // The last free slot leads past the end, so taking one too many fails here.
         let slot = self.first_free;
         let item = &mut self.items[usize::from(slot)];
@@ -114,7 +123,7 @@ impl<E: Default> Slots<E> {
         self.first_free = item.link as Slot;
         self.free -= 1;
         item.usage = usage;
-        (slot, &mut item.entry)
+        (slot, item)
     }
 
     /// Notes that the request in `slot` names the host's memory by `key`.

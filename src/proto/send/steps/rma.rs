@@ -312,8 +312,7 @@ impl<N: Nic> Sender<N> {
         doorbell: Doorbell,
     ) {
         let ((request, to), mut entry) = (self.start_rdma(id), Entry::<N>::default());
-        let (slot, _) = io.slots.take(Request { completion, zero_copy: true, ..request });
-        io.slots.lend(slot, transfer.local.key);
+        let slot = io.slots.take_lent(Request { completion, zero_copy: true, ..request }, transfer.local.key);
         entry.set_rdma(to, direction, transfer.remote, transfer.local);
         io.post(&entry, slot, Tally::buffered(cargo(direction), transfer.local.length as usize), doorbell);
     }
