@@ -1,9 +1,9 @@
 //! The thread's life: it starts with the first interface and ends with the last, takes no signal,
 //! and is never in the middle of a visit when the process forks or exits.
 
-use std::cell::{Cell, RefCell};
-use std::io;
-use std::mem::MaybeUninit;
+use std::cell::Cell;
+use std::io::{self, Write};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
@@ -28,7 +28,8 @@ static PROCESS: Mutex<Process> = Mutex::new(Process { roster: Roster::new(), thr
 
 thread_local! {
     static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
-    static HELD_FOR_FORK: RefCell<Option<MutexGuard<'static, Process>>> = const { RefCell::new(None) };
+    /// It has no destructor, so that an exit handler can still fork.
+    static HELD_FOR_FORK: Cell<Option<ManuallyDrop<MutexGuard<'static, Process>>>> = const { Cell::new(None) };
 }
 
 struct Process {
@@ -137,6 +138,10 @@ fn start() -> io::Result<(Arc<Signals>, JoinHandle<()>)> {
     // SAFETY: each set is filled before it is read. The thread inherits the mask, so no signal can slip in.
     let thread = unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        // A fault is the thread's own, and while blocked it would end the process past any handler.
+        for fault in [libc::SIGSEGV, libc::SIGBUS] {
+            libc::sigdelset(all.as_mut_ptr(), fault);
+        }
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
         let thread = thread::Builder::new().name("srd-background".into()).spawn(move || run(&theirs));
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
@@ -149,7 +154,11 @@ fn run(signals: &Signals) {
     IS_BACKGROUND.set(true);
     // This can take milliseconds, so the owner does not wait for it.
     if let Err(error) = membarrier(MembarrierCommand::RegisterPrivateExpedited) {
-        tracing::error!("membarrier failed: {error}; allow that system call, or set UCX_SRD_BACKGROUND=n");
+        // Its log lines wait for a visit, and now there will be none.
+        _ = writeln!(
+            io::stderr(),
+            "srd: membarrier failed: {error}; allow that system call, or set UCX_SRD_BACKGROUND=n"
+        );
     }
     ask_for_short_slices();
     let mut events = Vec::with_capacity(64);
@@ -200,11 +209,11 @@ fn ask_for_short_slices() {
 }
 
 extern "C" fn before_fork() {
-    HELD_FOR_FORK.set(Some(process()));
+    HELD_FOR_FORK.set(Some(ManuallyDrop::new(process())));
 }
 
 extern "C" fn after_fork<const CHILD: bool>() {
-    if let Some(mut process) = HELD_FOR_FORK.take().filter(|_| CHILD) {
+    if let Some(mut process) = HELD_FOR_FORK.take().map(ManuallyDrop::into_inner).filter(|_| CHILD) {
         process.roster.abandon_after_fork();
         // The thread is the parent's, and so is what its descriptors watch.
         std::mem::forget(process.thread.take());

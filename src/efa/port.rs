@@ -155,7 +155,15 @@ impl<Q: DataPath> Nic for Port<Q> {
     }
 
     fn recover(&mut self, ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, Error> {
-        Port::recover(self, ended)
+        let restarted = Port::recover(self, ended)?;
+        let name = &self.device().info.name;
+        let message = format!(
+            "{name}: the device stopped the queue pair, which has been restarted; see the kernel log"
+        );
+        if restarted && let Some(message) = self.warnings.admit(Topic::Device, message) {
+            tracing::warn!("{message}");
+        }
+        Ok(restarted)
     }
 
     fn warn(&mut self, error: Error) {

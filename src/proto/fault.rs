@@ -61,6 +61,8 @@ pub struct Failure {
     pub cause: Cause,
     /// Another endpoint has been told of the same event.
     pub repeat: bool,
+    /// A ping found the peer gone while the endpoint had nothing under way, so nothing is lost.
+    pub was_idle: bool,
 }
 
 impl Cause {

@@ -138,8 +138,8 @@ impl<N: Nic> Core<N> {
     forward! { receiver:
         /// Takes back a buffer that the host has kept.
         fn release(buffer: RxBuffer);
-        /// Whether a peer's atomic operation has come so lately that more are likely.
-        fn expects_atomics() -> bool;
+        /// Asks for another progress call, if a peer's atomic operation has come so lately that more are likely.
+        fn watch_for_atomics() -> bool;
         /// Probes every sender, to win back the address handles of those that are gone.
         fn probe_all();
     }

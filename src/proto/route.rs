@@ -202,8 +202,8 @@ impl<N: Nic> Core<N> {
         self.next_deadline().map(|deadline| deadline.saturating_sub(self.shared.nic.now()))
     }
 
-    /// Whether the device still has requests.
+    /// Whether requests are still in the device, or wait to go there.
     pub fn is_sending(&self) -> bool {
-        self.shared.slots.free() < self.shared.slots.depth()
+        self.shared.slots.free() < self.shared.slots.depth() || self.sender.has_backlog()
     }
 }

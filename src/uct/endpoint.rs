@@ -35,6 +35,7 @@ pub struct Ep {
 #[derive(Default)]
 pub struct Inbox {
     news: AtomicBool,
+    has_had_endpoint: AtomicBool,
     /// The device had no address handle for one.
     short_of_handles: AtomicBool,
     endpoints: Mutex<Vec<(*const Ep, AddressHandle)>>,
@@ -44,6 +45,10 @@ impl Inbox {
     #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.news.load(SeqCst)
+    }
+
+    pub fn has_had_endpoint(&self) -> bool {
+        self.has_had_endpoint.load(Relaxed)
     }
 }
 
@@ -211,6 +216,7 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
             *handle = ep.cast();
         }
         common.inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner).push((ep, address_handle));
+        common.inbox.has_had_endpoint.store(true, Relaxed);
         common.announce();
         Ok(UCS_OK)
     })
@@ -254,6 +260,8 @@ pub unsafe extern "C" fn pending_purge<Q: DataPath>(
             return;
         }
         let Ok(target) = Target::<Q>::of(ep) else { return };
+        // The request that is running may yet go back into the queue.
+        Ep::of(ep).0.has_queued.store(target.common().progressing.get(), Relaxed);
         for request in target.defer(Core::take_pending) {
             if let Some(callback) = callback {
                 callback(pointer(request), argument);

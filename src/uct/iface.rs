@@ -5,6 +5,8 @@ use std::ffi::{c_int, c_uint};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::panic::Location;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -37,6 +39,8 @@ pub struct Common {
     pub inbox: Inbox,
     pub access: Access,
     pub progressing: Cell<bool>,
+    /// The kinds of progress that are enabled.
+    pub progress_flags: AtomicU32,
     pub limits: Limits,
     /// A segment in which the host packs a put that joins others, and so needs no buffer of its own.
     pub scratch: Cell<Option<Box<[u64]>>>,
@@ -147,10 +151,25 @@ pub unsafe extern "C" fn close<Q: DataPath>(handle: uct_iface_h) {
             std::thread::yield_now();
         }
         drop(inside);
+        log::release_held();
         iface.common.access.withdraw();
         tracing::debug!("{}: closing {}", iface.common.device.info.name, vfs::describe(&iface.common));
         drop(Box::from_raw(handle.cast::<Iface<Q>>()));
     });
+}
+
+pub unsafe extern "C" fn switch_progress<const ON: bool>(handle: uct_iface_h, flags: c_uint) {
+    // SAFETY: UCX passes our interface.
+    unsafe {
+        let (common, kinds) = (Common::of(handle), flags & (UCT_PROGRESS_SEND | UCT_PROGRESS_RECV));
+        if ON {
+            common.progress_flags.fetch_or(kinds, Relaxed);
+            (common.host.functions.uct_base_iface_progress_enable)(handle, flags);
+        } else {
+            common.progress_flags.fetch_and(!kinds, Relaxed);
+            (common.host.functions.uct_base_iface_progress_disable)(handle, flags);
+        }
+    }
 }
 
 pub unsafe extern "C" fn progress<Q: DataPath>(handle: uct_iface_h) -> c_uint {
@@ -179,7 +198,14 @@ extern "C" fn progress_busy<Q: DataPath>(inside: Inside<'_, Q>) -> c_uint {
         if common.inbox.has_news() {
             inside.empty_inbox();
         }
-        proto::progress(&inside)
+        let count = proto::progress(&inside);
+        // UCP enables progress only on an interface that has had a message. It polls any other for as long as
+        // that reports work, and after that takes an interrupt for each atomic.
+        if common.progress_flags.load(Relaxed) == 0 {
+            count.max(inside.with_core(Core::watch_for_atomics).into())
+        } else {
+            count
+        }
     });
     common.progressing.set(false);
     count
@@ -196,7 +222,8 @@ pub unsafe extern "C" fn flush<Q: DataPath>(
         if !comp.is_null() {
             return Err(UCS_ERR_UNSUPPORTED);
         }
-        let flushed = iface.enter().is_none_or(|inside| inside.with_core(Core::flush_all) == Flushed::Done);
+        let flushed =
+            iface.enter_if_used().is_none_or(|inside| inside.with_core(Core::flush_all) == Flushed::Done);
         Ok(if flushed { UCS_OK } else { UCS_INPROGRESS })
     })
 }
@@ -204,7 +231,7 @@ pub unsafe extern "C" fn flush<Q: DataPath>(
 pub unsafe extern "C" fn fence<Q: DataPath>(handle: uct_iface_h, _flags: c_uint) -> ucs_status_t {
     run(|| {
         // SAFETY: UCX passes our interface.
-        unsafe { Iface::<Q>::of(handle) }.enter().inspect(|inside| inside.with_core(Core::fence_all));
+        unsafe { Iface::<Q>::of(handle) }.enter_if_used().inspect(|inside| inside.with_core(Core::fence_all));
         Ok(UCS_OK)
     })
 }
@@ -224,8 +251,7 @@ pub unsafe extern "C" fn event_arm<Q: DataPath>(handle: uct_iface_h, _events: c_
         let iface = unsafe { Iface::<Q>::of(handle) };
         let Some(inside) = iface.enter() else { return Ok(UCS_OK) };
         let armed = inside.with_core(|core| {
-            // UCP polls only an interface that has had a message. Otherwise each atomic would cost an interrupt.
-            if core.is_ready() || core.expects_atomics() {
+            if core.is_ready() {
                 return false;
             }
             iface.common.wakeup.arm(core.next_deadline());

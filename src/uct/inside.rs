@@ -88,6 +88,12 @@ impl<Q: DataPath> Iface<Q> {
     pub fn enter(&self) -> Option<Inside<'_, Q>> {
         (self.common.access.lock.try_enter() || self.common.access.enter_slowly()).then(|| Inside(self))
     }
+
+    /// The same, unless it has never had an endpoint. UCP flushes and fences all its interfaces, and
+    /// the thread would have to take each idle one over anew.
+    pub fn enter_if_used(&self) -> Option<Inside<'_, Q>> {
+        self.common.inbox.has_had_endpoint().then(|| self.enter())?
+    }
 }
 
 impl<'a, Q: DataPath> Inside<'a, Q> {

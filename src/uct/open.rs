@@ -167,6 +167,7 @@ impl Opening<'_> {
             scratch: Cell::new(Some(vec![0; usize::from(limits.segment).div_ceil(8)].into())),
             access,
             progressing: Cell::new(false),
+            progress_flags: 0.into(),
             limits,
             caller: Caller::new(features, &domain.environment),
             loans: loans.for_interface::<Q>(limits.message),

@@ -118,8 +118,9 @@ impl<N: Nic> Receiver<N> {
         Answer::parse(self.buffers.payload(completion)?).filter(|(_, to)| to.qkey == self.own_qkey)
     }
 
-    pub fn expects_atomics(&mut self, io: &mut Shared<N>) -> bool {
-        self.peers.expects_atomics(io)
+    #[inline(never)]
+    pub fn watch_for_atomics(&mut self, io: &mut Shared<N>) -> bool {
+        self.peers.watch_for_atomics(io)
     }
 
     /// Ends the delivery of a message that was taken in place.
@@ -159,7 +160,7 @@ impl<N: Nic> Receiver<N> {
             (kind, 0) => self.classify_introduced(io, completion, kind),
             (kind, _) if !kind.is_numbered() => None,
             (kind, generation) => {
-                let found = self.find_stream(completion, gid).filter(|&id| !self.is_closed(id));
+                let found = self.find_stream(&io.nic, completion, gid).filter(|&id| !self.is_closed(id));
                 if found.is_none() {
                     let gid = |nic: &N| gid.or_else(|| nic.device_of(completion.ah));
                     self.peers.disown_generation(io, gid, completion.src_qp, generation);
@@ -174,14 +175,16 @@ impl<N: Nic> Receiver<N> {
     }
 
     /// The stream of a packet that has no introduction.
-    fn find_stream(&mut self, completion: cq::Entry, gid: Option<Gid>) -> Option<StreamId> {
+    fn find_stream(&mut self, nic: &N, completion: cq::Entry, gid: Option<Gid>) -> Option<StreamId> {
         let (qp, generation) = (completion.src_qp, Header(completion.immediate).generation());
         let streams = self.peers.streams();
         if let Some(gid) = gid {
             return streams.find_by_generation(gid, qp, generation);
         }
         let find = |ah| streams.find_by_tag(Tag::new(ah, qp, generation));
-        find(completion.ah).or_else(|| find(UNKNOWN_AH).filter(|&id| streams[id].was_dormant()))
+        find(completion.ah)
+            .or_else(|| streams.find_by_generation(nic.device_of(completion.ah)?, qp, generation))
+            .or_else(|| find(UNKNOWN_AH).filter(|&id| streams[id].was_dormant()))
     }
 
     fn classify_introduced(
@@ -265,10 +268,8 @@ impl<N: Nic> Receiver<N> {
         while let Some(mut packet) = self.next_for_host(io, id) {
             // A copy frees its buffer, which keeps the way open for handshakes and atomics.
             let is_short = !self.buffers.can_spare() && !self.buffers.is_capped();
-            if is_short && self.inbox.takes_copies() && packet.buffer().is_some() {
-                let copy = Place::copy_of(packet.bytes(&mut self.buffers), &[]);
-                self.discard(io, &packet);
-                packet.place = copy;
+            if is_short && self.inbox.takes_copies() {
+                packet.copy_out(&mut self.buffers, io.nic.queue());
             }
             self.inbox.push(packet);
             self.peers.streams().forget_last();
@@ -290,23 +291,18 @@ impl<N: Nic> Receiver<N> {
     fn next_for_host(&mut self, io: &mut Shared<N>, id: StreamId) -> Option<Packet> {
         loop {
             let stream = self.peers.streams().get(id)?;
-            let packet = stream.pop_ready()?;
+            let mut packet = stream.pop_ready()?;
             // A head that no tail follows was cancelled, as was a tail without a head.
             let head = stream
                 .replace_head((packet.kind == Kind::Head).then(|| packet.bytes(&mut self.buffers).into()));
-            let mut whole = None;
             match packet.kind {
                 Kind::Message | Kind::Footed | Kind::Bundle => return Some(packet),
                 Kind::Tail => {
-                    let tail = packet.bytes(&mut self.buffers);
-                    whole = head.filter(|head| head.len() + tail.len() <= self.segment.into()).map(|head| {
-                        Packet {
-                            kind: Kind::Message,
-                            length: (head.len() + tail.len()) as u16,
-                            place: Place::copy_of(&head, tail),
-                            ..packet
-                        }
-                    });
+                    let fits = |head: &[u8]| head.len() + usize::from(packet.length) <= self.segment.into();
+                    if let Some(head) = head.filter(|head| fits(head)) {
+                        packet.prepend(&head, &mut self.buffers);
+                        return Some(Packet { kind: Kind::Message, ..packet });
+                    }
                 }
                 Kind::Atomic => self.peers.carry_out(io, id, packet.bytes(&mut self.buffers)),
                 Kind::Close => {
@@ -316,9 +312,6 @@ impl<N: Nic> Receiver<N> {
                 _ => {}
             }
             self.discard(io, &packet);
-            if whole.is_some() {
-                return whole;
-            }
         }
     }
 
@@ -347,12 +340,16 @@ impl<N: Nic> Receiver<N> {
         }
     }
 
-    /// Takes back the buffers of streams that have ended.
+    /// Takes back the buffers of streams that have ended or fallen silent.
     #[inline(always)]
     fn sweep(&mut self, io: &mut Shared<N>) {
         while let Some(packet) = self.peers.pop_discarded() {
             io.counters.dropped.add(1);
             self.discard(io, &packet);
+        }
+        while let Some(id) = self.peers.pop_silenced() {
+            let held = self.peers.streams().get(id).into_iter().flat_map(|stream| stream.held_packets());
+            held.for_each(|packet| packet.copy_out(&mut self.buffers, io.nic.queue()));
         }
     }
 

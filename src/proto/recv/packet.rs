@@ -3,7 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::buffers::{RxBuffer, RxPool};
-use crate::proto::nic::Registered;
+use crate::proto::nic::{Queue, Registered};
 use crate::proto::wire::Kind;
 
 /// An active message for the host.
@@ -60,6 +60,25 @@ impl Packet {
             Place::Heap(words) => words.as_bytes(),
         };
         &whole[..self.length.into()]
+    }
+
+    /// Gives its buffer back, if it has one.
+    pub(super) fn copy_out<B: Registered>(&mut self, buffers: &mut RxPool<B>, queue: &mut impl Queue) {
+        if let Some(buffer) = self.buffer() {
+            self.place = Place::copy_of(self.bytes(buffers), &[]);
+            buffers.give_back(queue, buffer);
+        }
+    }
+
+    /// Puts `head` before its bytes. Both fit in a buffer, which it keeps.
+    pub(super) fn prepend<B: Registered>(&mut self, head: &[u8], buffers: &mut RxPool<B>) {
+        if let Some(buffer) = self.buffer() {
+            buffers.bytes(buffer).copy_within(..usize::from(self.length), head.len());
+            buffers.bytes(buffer)[..head.len()].copy_from_slice(head);
+        } else {
+            self.place = Place::copy_of(head, self.bytes(buffers));
+        }
+        self.length += head.len() as u16;
     }
 
     #[inline(always)]

@@ -46,6 +46,8 @@ pub struct Peers<N: Nic> {
     replies: Replies<N>,
     /// Packets of streams that have ended, whose buffers the receiver has yet to take back.
     discarded: Vec<Packet>,
+    /// Streams whose held packets may wait for ever, and so should leave their buffers.
+    silenced: Vec<StreamId>,
     last_atomic: LastAtomic,
 }
 
@@ -55,6 +57,7 @@ impl<N: Nic> Peers<N> {
             streams: Table::new(own.qkey),
             replies: Replies::new(own),
             discarded: Vec::new(),
+            silenced: Vec::new(),
             last_atomic: LastAtomic::LongAgo,
         }
     }
@@ -67,6 +70,11 @@ impl<N: Nic> Peers<N> {
     #[inline(always)]
     pub fn pop_discarded(&mut self) -> Option<Packet> {
         self.discarded.pop()
+    }
+
+    #[inline(always)]
+    pub fn pop_silenced(&mut self) -> Option<StreamId> {
+        self.silenced.pop()
     }
 
     /// The stream for the connection `conn_sn` of `sender`.
@@ -171,13 +179,17 @@ impl<N: Nic> Peers<N> {
         }
     }
 
-    pub fn expects_atomics(&mut self, io: &mut Shared<N>) -> bool {
+    pub fn watch_for_atomics(&mut self, io: &mut Shared<N>) -> bool {
         self.last_atomic = match self.last_atomic {
             LastAtomic::JustNow => LastAtomic::Before(io.nic.now()),
             LastAtomic::Before(time) if io.nic.now() < time + ATOMIC_WATCH => LastAtomic::Before(time),
             _ => LastAtomic::LongAgo,
         };
-        !matches!(self.last_atomic, LastAtomic::LongAgo)
+        let watches = !matches!(self.last_atomic, LastAtomic::LongAgo);
+        if watches {
+            io.agenda.wake();
+        }
+        watches
     }
 
     /// Sends its answers to atomic operations, and returns as [`Self::send_reply`].
@@ -304,6 +316,8 @@ impl<N: Nic> Peers<N> {
             self.discarded.extend(stream.take_held());
         } else if outlook == Outlook::Over && stream.held() > 0 {
             io.start_timer(DISCARD_DELAY, Timer::Discard(id));
+        } else if stream.held() > 0 {
+            self.silenced.push(id);
         }
         self.streams.set_state(id, state);
         io.counters.streams.add(-i64::from(was_live));

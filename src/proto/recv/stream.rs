@@ -218,6 +218,10 @@ impl<H: AddressHandle> Stream<H> {
         self.held.iter().flatten().count()
     }
 
+    pub fn held_packets(&mut self) -> impl Iterator<Item = &mut Packet> {
+        self.held.iter_mut().flatten()
+    }
+
     pub fn take_held(&mut self) -> impl Iterator<Item = Packet> + use<H> {
         let held = std::mem::take(&mut self.held);
         self.refresh();

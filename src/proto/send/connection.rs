@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use efa_io::sq;
 use efa_io::wqe::{Destination, Remote};
+use rustc_hash::FxHashSet;
 
 use super::backlog::Backlog;
 use super::line::Line;
@@ -56,8 +57,8 @@ pub struct Connection<N: Nic> {
     has_chore: bool,
     owes_noop: bool,
     usage: Usage,
-    /// The host wants to hear of the peer's death, and does not yet see to that itself.
-    is_guarded: bool,
+    /// The endpoints whose host wants to hear of the peer's death, and does not yet see to that itself.
+    guarded: FxHashSet<EndpointId>,
     /// All that works between the two sides.
     supported: Gate,
     open_entry: Option<OpenEntry>,
@@ -100,7 +101,7 @@ impl<N: Nic> Connection<N> {
             // The handshake starts now, so that the first RDMA need not wait for it.
             owes_noop: !supported.is_empty(),
             usage: Usage::None,
-            is_guarded: false,
+            guarded: FxHashSet::default(),
             supported: supported | Gate::SEND | Gate::BARE,
             open_entry: None,
             remote_end: Remote { address: 0, key: 0 },
@@ -289,12 +290,16 @@ impl<N: Nic> Connection<N> {
         self.unanswered.awaited()
     }
 
-    /// Starts or stops pings for the host's sake.
-    pub fn set_guarded(&mut self, io: &mut Shared<N>, is_guarded: bool) {
-        self.is_guarded = is_guarded && self.phase != Phase::Ended;
-        if self.is_guarded {
+    /// Pings the peer for an endpoint's sake.
+    pub fn guard(&mut self, io: &mut Shared<N>, id: EndpointId) {
+        if self.phase != Phase::Ended {
+            self.guarded.insert(id);
             self.reminder.start(&mut io.agenda, || io.nic.now());
         }
+    }
+
+    pub fn unguard(&mut self, id: EndpointId) {
+        self.guarded.remove(&id);
     }
 
     pub fn in_device(&self) -> usize {
@@ -358,7 +363,7 @@ impl<N: Nic> Connection<N> {
         if awaited {
             self.phase = Phase::Accepted;
             self.window.set_generation(generation);
-            if !self.is_guarded {
+            if self.guarded.is_empty() {
                 self.reminder.stop(agenda);
                 self.reminder.reset();
             }
@@ -384,7 +389,8 @@ impl<N: Nic> Connection<N> {
     pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Option<Duration> {
         self.reminder.expire();
         let is_accepted = self.phase == Phase::Accepted;
-        if self.is_guarded || self.unanswered.len() > 0 || (!is_accepted && self.line.has_sleepers()) {
+        if !self.guarded.is_empty() || self.unanswered.len() > 0 || (!is_accepted && self.line.has_sleepers())
+        {
             self.reminder.start(agenda, || now);
         } else if is_accepted {
             self.reminder.reset();

@@ -31,6 +31,14 @@ bitflags::bitflags! {
     }
 }
 
+/// A failure that the host has yet to be told of. The fields are those of a [`crate::proto::Failure`].
+#[derive(Clone, Copy)]
+pub struct Untold {
+    pub cause: Cause,
+    pub repeat: bool,
+    pub was_idle: bool,
+}
+
 pub struct Endpoint {
     connection: ConnectionId,
     /// Operations that have not completed.
@@ -46,8 +54,7 @@ pub struct Endpoint {
     error: Error,
     /// Its place among its connection's endpoints.
     position: u32,
-    /// The failure that the host has yet to be told of, and whether another endpoint tells it too.
-    untold: Option<(Cause, bool)>,
+    untold: Option<Untold>,
     /// Boxed, to keep an endpoint that never waits small.
     queues: Option<Box<Queues>>,
     /// The host's own name for it.
@@ -124,11 +131,13 @@ impl Endpoint {
     /// For the scheduler alone, which counts the working endpoints that have pending requests.
     pub(super) fn set_failed(&mut self, cause: Cause, repeat: bool) {
         self.flags.insert(Flags::FAILED);
-        (self.error, self.untold) = (cause.error(), Some((cause, repeat)));
+        let was_idle =
+            matches!(cause, Cause::Completion(_) | Cause::Timeout { .. }) && !self.has_operations();
+        (self.error, self.untold) = (cause.error(), Some(Untold { cause, repeat, was_idle }));
     }
 
-    pub fn take_untold(&mut self) -> Option<(Cause, bool)> {
-        self.untold.take()
+    pub fn take_untold(&mut self) -> Option<Untold> {
+        self.untold.take().map(|untold| Untold { was_idle: untold.was_idle && !self.has_pending(), ..untold })
     }
 
     #[inline(always)]

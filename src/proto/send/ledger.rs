@@ -21,6 +21,10 @@ impl Ledger {
         in_slots + self.waiting - self.unclaimed + self.unanswered
     }
 
+    pub fn has_waiting(&self) -> bool {
+        self.waiting > 0
+    }
+
     /// For backlogs alone.
     pub(super) fn count_waiting(&mut self, counters: &Counters, change: isize) {
         self.waiting = self.waiting.wrapping_add_signed(change);

@@ -150,6 +150,29 @@ fn with_no_calls_packets_are_resent_and_atomics_carried_out() {
 }
 
 #[test]
+fn split_messages_cannot_overrun_a_receiver_that_makes_no_call() {
+    let script = Script::new(Scenario { receive_limit: Some(8), ..Scenario::calm(256, 8) });
+    for _ in 0..20 {
+        let index = script.fabric.model().next_message(script.endpoints[0]);
+        script.start(0, Split(index), 1);
+    }
+    script.fabric.run_unattended(SECOND);
+    assert!(script.node.core(|core| core.is_sending() && core.counters().backlog.get() >= 10));
+    script.finish();
+}
+
+#[test]
+fn a_failure_is_harmless_only_to_an_endpoint_with_nothing_under_way() {
+    let script = Script::pair();
+    script.node.connect(&script.fabric.node(1));
+    script.fabric.remove(1);
+    script.send(0, 1, Duration::ZERO);
+    script.fabric.run_unattended(SECOND);
+    let failures = std::iter::from_fn(|| script.node.core(|core| core.sender.pop_failure(&mut core.shared)));
+    assert!(failures.map(|failure| failure.was_idle).eq([false, true]));
+}
+
+#[test]
 fn a_denied_atomic_fails_only_its_endpoint() {
     let mut script = Script::pair();
     script.endpoints.push(script.node.connect(&script.fabric.node(1)).unwrap());
@@ -210,10 +233,14 @@ fn the_loss_of_a_peer_counts_only_once_its_endpoint_is_used() {
 }
 
 #[test]
-fn a_guarded_endpoint_learns_of_a_death_with_no_traffic() {
+fn a_guarded_endpoint_learns_of_a_death_although_another_has_ended_its_guard() {
     let script = Script::pair();
+    let other = script.node.connect(&script.fabric.node(1)).unwrap();
     script.send(0, 1, Duration::ZERO);
-    script.node.core(|core| core.guard(script.node.id(script.endpoints[0])));
+    for id in [script.endpoints[0], other].map(|name| script.node.id(name)) {
+        script.node.core(|core| core.guard(id));
+    }
+    script.node.destroy(other);
     script.finish();
     script.fabric.remove(1);
     script.fabric.run(3 * SECOND);

@@ -8,6 +8,7 @@ use crate::proto::nic::Nic;
 use crate::proto::request::Track;
 use crate::proto::send::Sender;
 use crate::proto::send::call::Call;
+use crate::proto::send::endpoint::Untold;
 use crate::proto::shared::Shared;
 
 impl<N: Nic> Sender<N> {
@@ -54,6 +55,7 @@ impl<N: Nic> Sender<N> {
     ) -> impl Iterator<Item = Call> + use<N> {
         self.scheduler.forget_endpoint(id);
         let connection = self.endpoints[id].connection();
+        self.connections[connection].unguard(id);
         let mut endpoint = self.endpoints.remove(id, &mut self.connections[connection]);
         if self.connections[connection].endpoints().is_empty() {
             self.send_owed(io, connection);
@@ -71,13 +73,14 @@ impl<N: Nic> Sender<N> {
         loop {
             let id = io.agenda.pop_failure()?;
             if let Some(endpoint) = self.endpoints.get_mut(id)
-                && let Some((cause, repeat)) = endpoint.take_untold()
+                && let Some(Untold { cause, repeat, was_idle }) = endpoint.take_untold()
             {
                 return Some(Failure {
                     endpoint: id,
                     peer: self.connections[endpoint.connection()].peer(),
                     cause,
                     repeat,
+                    was_idle,
                 });
             }
         }

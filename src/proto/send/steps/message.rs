@@ -327,7 +327,7 @@ impl<N: Nic> Sender<N> {
     /// would miss the death of the others. A refusal therefore pings them all.
     #[inline(always)]
     pub fn reserve_keepalive(&mut self, io: &mut Shared<N>, id: EndpointId) -> Result<Reservation, Refusal> {
-        self.connections[self.endpoints[id].connection()].set_guarded(io, false);
+        self.connections[self.endpoints[id].connection()].unguard(id);
         self.reserve_message(io, id).inspect_err(|_| self.check_all(io))
     }
 }

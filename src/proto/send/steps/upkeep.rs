@@ -120,6 +120,10 @@ impl<N: Nic> Sender<N> {
         !connection.backlog().may_retry() || io.slots.free() > 0
     }
 
+    pub fn has_backlog(&self) -> bool {
+        self.ledger.has_waiting()
+    }
+
     pub fn handle_retry_timer(&mut self, io: &mut Shared<N>, id: ConnectionId) {
         self.connections[id].change_backlog(|backlog| backlog.note_timer());
         self.connections[id].queue_chore(&mut io.agenda);
@@ -130,7 +134,7 @@ impl<N: Nic> Sender<N> {
     }
 
     pub fn guard(&mut self, io: &mut Shared<N>, id: EndpointId) {
-        self.connections[self.endpoints[id].connection()].set_guarded(io, true);
+        self.connections[self.endpoints[id].connection()].guard(io, id);
     }
 
     /// Notes that an operation waits for the handshake.
