@@ -155,3 +155,20 @@ fn adaptive_progress_notices_a_worker_that_has_only_ever_idled() {
         expect_bytes(&sink.to_vec(), &pattern(1, 100_000));
     });
 }
+
+#[test]
+fn a_worker_that_has_only_served_an_atomic_still_wakes_for_a_message() {
+    Setup::hosts(2).set("UCX_ADAPTIVE_PROGRESS", "y").on_both_paths(|| {
+        let [a, b] = [(); 2].map(|()| App::with(FEATURES | sys::UCP_FEATURE_AMO64 | sys::UCP_FEATURE_WAKEUP));
+        let (ep, window) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), b.map(&Buffer::new(8)));
+        let (data, rkey) = (Buffer::new(8), ep.unpack(&window.pack().unwrap()).unwrap());
+        let add = ucx_client::Atomic { operator: ucx_client::Operator::Add, operand: 1, bytes: 8 };
+        let received = b.tag_recv(data.all(), 1, !0);
+        complete(ep.atomic(add, window.buffer().address(), &rkey, Some(&Buffer::new(8))));
+        b.driver.pause();
+        while b.progress() > 0 || b.arm() != Status::OK {}
+        complete(ep.tag_send(data.all(), 1));
+        assert!(is_readable(b.event_fd().unwrap(), patience()), "a wakeup was lost");
+        sleep_on(&b, received);
+    });
+}

@@ -302,6 +302,10 @@ impl<N: Nic> Connection<N> {
         self.guarded.remove(&id);
     }
 
+    pub fn has_rdma(&self) -> bool {
+        self.window.count(Track::Rdma) > 0
+    }
+
     pub fn in_device(&self) -> usize {
         self.window.requests() - self.backlog.len()
     }

@@ -196,11 +196,13 @@ impl Node {
             && !endpoint.gave_up
             && !self.has_calls()
         {
+            use Operation::*;
             let touches_memory = |token| {
-                model
-                    .open
-                    .get(token)
-                    .is_some_and(|open| !open.local.is_empty() && open.operation != Operation::Scatter)
+                model.open.get(token).is_some_and(|open| match open.operation {
+                    Scatter => false,
+                    ZeroCopy(_) | Footed(_) | Split(_) => !matches!(operation, Add | FetchAdd | AddBadKey),
+                    _ => !open.local.is_empty(),
+                })
             };
             assert!(!model.endpoints[name].fenced.iter().any(touches_memory), "{operation:?} passed a fence");
         }

@@ -4,7 +4,7 @@ use crate::proto::ids::EndpointId;
 use crate::proto::nic::Nic;
 use crate::proto::send::Sender;
 use crate::proto::send::endpoint::Endpoint;
-use crate::proto::send::operation::{Need, Refusal, Wait};
+use crate::proto::send::operation::{Gate, Need, Refusal, Wait};
 use crate::proto::shared::Shared;
 
 impl<N: Nic> Sender<N> {
@@ -78,7 +78,9 @@ impl<N: Nic> Sender<N> {
         let kept =
             if has_turn || self.scheduler.first().is_none() { 0 } else { self.shares.kept_for_pending() };
         let jumps_line = !has_turn && connection.line().has_waiters() && !self.shares.is_ample(free);
-        if endpoint.is_fenced() {
+        // The peer carries out an atomic only after all earlier packets, which is all that a fence asks.
+        let keeps_order = need.gate.contains(Gate::ATOMIC) && !connection.has_rdma();
+        if endpoint.is_fenced() && !keeps_order {
             Some(Wait::Fence)
         } else if !connection.allows(need.gate) {
             Some(Wait::Peer)
