@@ -7,7 +7,8 @@ use crate::harness::*;
 fn seven_senders_wait_five_seconds_for_a_stalled_receiver() {
     Setup::hosts(8).run(|| {
         let count = scaled(3000).max(600);
-        let (stalled, healthy) = (Node::with(0, &[("SRD_RX_QUEUE_LEN", "16")]), Node::new(0));
+        let (stalled, healthy) =
+            (Node::with(0, &[("SRD_RX_QUEUE_LEN", "16"), ("SRD_RX_MAX_BUFS", "16")]), Node::new(0));
         stalled.driver.pause();
         let flood = |(id, count): (u16, usize)| {
             let (link, node) = (Link::parent(), Node::new(0));
