@@ -63,7 +63,7 @@ pub enum Protocol {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exchange {
     PingPong,
-    /// A burst of `MPI_Isend` to one rank.
+    /// A burst of `MPI_Isend` to one rank, and its answer.
     Window,
     AllToAll,
 }

@@ -54,6 +54,15 @@ fn collect(link: &mut impl Link, entries: usize) -> bool {
     }
 }
 
+/// Posts a burst. A program would then begin to wait, and its first poll sends the end of the burst.
+#[inline(always)]
+fn start(link: &mut impl Link, burst: &'static [Piece]) {
+    link.post(burst);
+    if burst.len() > 1 {
+        link.poll_sender();
+    }
+}
+
 /// Sends `count` bursts, each when the one before it has ended. A window holds the polls after
 /// one step of the device and the posts before the next.
 pub fn run_bursts(
@@ -64,7 +73,7 @@ pub fn run_bursts(
     drains: bool,
 ) {
     let mut ended = 0;
-    meter.window(|| link.post(burst));
+    meter.window(|| start(link, burst));
     while ended < count {
         let entries = meter.step();
         meter.window(|| {
@@ -73,7 +82,7 @@ pub fn run_bursts(
             if done {
                 ended += 1;
                 if ended < count {
-                    link.post(burst);
+                    start(link, burst);
                 }
             }
         });

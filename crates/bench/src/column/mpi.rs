@@ -27,6 +27,9 @@ use crate::{
     reply::Sample,
 };
 
+/// Laps in a row without an entry that any exchange can have.
+const QUIET_LAPS: usize = 32;
+
 type Handle = *mut c_void;
 type Transfer = unsafe extern "C" fn(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle) -> c_int;
 type AllToAll =
@@ -39,6 +42,7 @@ struct Mpi {
     ialltoall: AllToAll,
     testall: unsafe extern "C" fn(c_int, *mut Handle, *mut c_int, *mut c_void) -> c_int,
     barrier: unsafe extern "C" fn(Handle) -> c_int,
+    progress: unsafe extern "C" fn() -> c_int,
     finalize: unsafe extern "C" fn() -> c_int,
     world: Handle,
     byte: Handle,
@@ -78,6 +82,7 @@ impl Mpi {
                 ialltoall: *library.get(b"MPI_Ialltoall")?,
                 testall: *library.get(b"MPI_Testall")?,
                 barrier: *library.get(b"MPI_Barrier")?,
+                progress: *library.get(b"opal_progress")?,
                 finalize: *library.get(b"MPI_Finalize")?,
                 world: *library.get(b"ompi_mpi_comm_world")?,
                 byte: *library.get(b"ompi_mpi_byte")?,
@@ -93,6 +98,8 @@ enum Order {
     Renew(u64),
     Start,
     Test,
+    /// Make progress, busy or not.
+    Progress,
     /// Compare the sink with what the peers made from this seed.
     Verify(u64),
 }
@@ -108,7 +115,7 @@ struct Rank {
     size: usize,
     source: Buffer,
     sink: Buffer,
-    /// The receive and the send, or those of a window.
+    /// Those of the ping or the window, and then that of the answer.
     requests: Vec<Handle>,
     busy: bool,
     owes_pong: bool,
@@ -119,11 +126,6 @@ impl Rank {
         let mut bytes = vec![0; self.size];
         fastrand::Rng::with_seed(seed << 16 | (from << 8 | to) as u64).fill(&mut bytes);
         bytes
-    }
-
-    /// The ranks whose data this one gets.
-    fn senders(&self) -> impl Iterator<Item = usize> {
-        self.peers().filter(|&peer| self.exchange != Exchange::Window || peer == 0)
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> {
@@ -151,11 +153,9 @@ impl Rank {
             unsafe { ialltoall(source, count, *byte, sink, count, *byte, *world, request) };
             return;
         }
-        if self.exchange == Exchange::Window {
-            return (0..self.requests.len()).for_each(|request| self.transfer(self.rank == 0, request));
-        }
-        self.transfer(false, 0);
-        if self.rank == 0 { self.transfer(true, 1) } else { self.owes_pong = true }
+        let last = self.requests.len() - 1;
+        (0..last).for_each(|request| self.transfer(self.rank == 0, request));
+        if self.rank == 0 { self.transfer(false, last) } else { self.owes_pong = true }
     }
 
     fn test(&mut self) {
@@ -164,7 +164,7 @@ impl Rank {
         unsafe { (self.mpi.testall)(count, self.requests.as_mut_ptr(), &mut done, ptr::null_mut()) };
         self.busy = done == 0 || self.owes_pong;
         if done != 0 && std::mem::take(&mut self.owes_pong) {
-            self.transfer(true, 1);
+            self.transfer(true, self.requests.len() - 1);
         }
     }
 
@@ -173,12 +173,14 @@ impl Rank {
             Order::Start => meter.window(|| self.start()),
             Order::Test if self.busy => meter.window(|| self.test()),
             Order::Test => {}
+            // SAFETY: MPI is initialised.
+            Order::Progress => meter.window(|| _ = unsafe { (self.mpi.progress)() }),
             Order::Renew(seed) => {
                 self.peers()
                     .for_each(|to| self.source.write(to * self.size, &self.block(seed, self.rank, to)));
             }
             Order::Verify(seed) => {
-                for from in self.senders() {
+                for from in self.peers() {
                     let found = self.sink.read(from * self.size..(from + 1) * self.size);
                     ensure!(found == self.block(seed, from, self.rank), "wrong data from rank {from}");
                 }
@@ -218,7 +220,7 @@ impl Job {
         // SAFETY: MPI is initialised. After the barrier every rank listens.
         with_device_running(|| unsafe { (mpi.barrier)(mpi.world) })?;
         let (source, sink) = (Buffer::new(size * exchange.ranks()), Buffer::new(size * exchange.ranks()));
-        let requests = vec![mpi.no_request; if exchange == Exchange::Window { burst } else { 2 }];
+        let requests = vec![mpi.no_request; burst + 1];
         let mut own =
             Rank { mpi, exchange, rank, size, source, sink, requests, busy: false, owes_pong: false };
         if rank == 0 {
@@ -252,9 +254,17 @@ impl Job {
 
     fn exchange(&mut self, total: &mut Sample) -> Result<()> {
         self.lap(Order::Start, total)?;
-        while self.lap(Order::Test, total)? {}
+        let (mut entries, mut quiet_laps) = (total.entries, 0);
+        while self.lap(Order::Test, total)? {
+            quiet_laps =
+                if std::mem::replace(&mut entries, total.entries) == entries { quiet_laps + 1 } else { 0 };
+            // A rank that has finished may hold the end of a burst, which its thread would post.
+            if quiet_laps > QUIET_LAPS {
+                self.lap(Order::Progress, total)?;
+            }
+        }
         total.messages += match self.own.exchange {
-            Exchange::Window => self.own.requests.len(),
+            Exchange::Window => self.own.requests.len() - 1,
             Exchange::PingPong | Exchange::AllToAll => self.others.len() * (self.others.len() + 1),
         };
         Ok(())
