@@ -46,7 +46,7 @@ def shuffle(client: Client) -> int:
             if turned.result(PATIENCE_SECONDS) != block(seed, size)[::-1]:
                 sys.exit(f"wrong bytes in a block of {size} from {source}")
             moved += 2 * size * (size >= 1 << 20)
-        print(f"  ok  blocks from {source} to {sink}", flush=True)
+        probe.say(f"  ok  blocks from {source} to {sink}")
     return moved
 
 
@@ -61,10 +61,10 @@ def main(library: str) -> None:
             processes.append(start(stack, int(name[-1]), "worker", *options))
         client = Client(scheduler_file=meeting, timeout=PATIENCE_SECONDS)
         client.wait_for_workers(len(WORKERS), timeout=PATIENCE_SECONDS)
-        print(f"shuffled bytes: {shuffle(client)}")
+        probe.say(f"shuffled bytes: {shuffle(client)}")
 
         reports = [probe.plugin_report(library), client.run_on_scheduler(probe.plugin_report, library)]
-        print(*reports, *client.run(probe.plugin_report, library).values(), sep="\n", flush=True)
+        probe.say("\n".join([*reports, *client.run(probe.plugin_report, library).values()]))
         client.shutdown()
         for process in processes:
             if process.wait(PATIENCE_SECONDS) != 0:

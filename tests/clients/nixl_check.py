@@ -5,15 +5,15 @@ import sys
 from multiprocessing.connection import Connection
 
 from nixl_side import Agent, Side, start_on
-from probe import plugin_report
+from probe import plugin_report, say
 
 
 def play(pipe: Connection, name: str, progress_thread: bool, probe: str) -> None:
     side = Side(Agent(name, progress_thread), pipe)
     payload = side.every_step()
     if name == "first":
-        print(f"payload bytes: {payload}", flush=True)
-    print(plugin_report(probe), flush=True)
+        say(f"payload bytes: {payload}")
+    say(plugin_report(probe))
     side.barrier()
 
 

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 
 from nixl_cu12._bindings import nixlBackendError, nixlNotFoundError, nixlRemoteDisconnectError
 from nixl_side import Agent, Side, scattered_blocks, start_on
-from probe import plugin_report
+from probe import plugin_report, say
 
 LOST_PEER = (ConnectionError, nixlBackendError, nixlNotFoundError, nixlRemoteDisconnectError)
 MOMENTS = ("before any transfer", "while idle", "during writes", "during reads")
@@ -21,7 +21,7 @@ def serve(pipe: Connection, name: str, probe: str) -> None:
     side = Side(Agent(name, progress_thread=True), pipe)
     while pipe.recv():
         side.every_step()
-    print(plugin_report(probe), flush=True)
+    say(plugin_report(probe))
 
 
 def round_with(side: Side) -> None:
@@ -45,7 +45,7 @@ def lose(side: Side, process: BaseProcess, moment: str) -> None:
     except LOST_PEER as error:
         killer.join()
         process.join()
-        print(f"  ok  a peer killed {moment} gives {type(error).__name__}", flush=True)
+        say(f"  ok  a peer killed {moment} gives {type(error).__name__}")
     try:
         side.nixl.remove_remote_agent(side.peer)
     except nixlNotFoundError:
@@ -67,7 +67,7 @@ def main(probe: str) -> int:
             lose(side, restarted, moment)
 
     round_with(healthy)
-    print(plugin_report(probe), flush=True)
+    say(plugin_report(probe))
     for process, survivor in ((bystander, healthy), (restarted, side)):
         survivor.pipe.send(False)
         process.join()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nixl_cu12
 from nixl_side import Agent, Side, start_on
-from probe import plugin_report
+from probe import plugin_report, say
 
 # An agent also connects to itself. A transfer has 256 blocks.
 FEW_ENTRIES = 32
@@ -30,7 +30,7 @@ def play(pipe: Connection, name: str, probe: str) -> None:
         use_the_machines_rdma_core()
     side = Side(Agent(name, False), pipe)
     side.every_step()
-    print(plugin_report(probe), flush=True)
+    say(plugin_report(probe))
     side.barrier()
 
 
@@ -48,7 +48,7 @@ def main() -> int:
         side = Side(agent, pipe)
         payload += side.every_step()
         side.barrier()
-    print(f"payload bytes: {payload}\n{plugin_report(probe)}", flush=True)
+    say(f"payload bytes: {payload}\n{plugin_report(probe)}")
     old.join()
     new.join()
     return int((old.exitcode, new.exitcode) != (0, 0))

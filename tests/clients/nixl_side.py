@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from nixl_cu12 import nixl_agent, nixl_agent_config
+from probe import say
 
 REGION = 32 << 20
 SLOT = 128 << 10
@@ -110,7 +111,7 @@ class Side:
             sys.exit(f"{self.name}: wrong bytes after {step}")
         self.barrier()
         if not initiating:
-            print(f"  ok  {step}, {len(blocks)} blocks", flush=True)
+            say(f"  ok  {step}, {len(blocks)} blocks")
         return sum(size for _, _, size in blocks)
 
     def every_step(self) -> int:

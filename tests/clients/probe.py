@@ -1,6 +1,12 @@
-"""Reads the plugin's counters through the library built from probe.c."""
+"""What a job tells run.sh, such as the plugin's counters from the library built from probe.c."""
 
 import ctypes
+import os
+
+
+def say(line: str) -> None:
+    """Writes a line in one piece, since the job's processes share their output."""
+    os.write(1, f"{line}\n".encode())
 
 
 def plugin_report(library: str) -> str:
