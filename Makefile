@@ -68,7 +68,7 @@ check: $(CONFIGURED) ## The quick check before a commit: format, clippy, and the
 	cargo clippy --release --workspace --all-targets -- -D warnings
 	SRD_SEEDS=100 cargo test --lib -p uct-srd -p uct-abi -p efa-io
 
-test: lint test-unit test-cargo bench-guard test-clients gtest-quick test-demo compat-corners test-install ## All that CI runs
+test: lint test-unit test-cargo test-harsh bench-guard test-clients gtest-quick test-demo compat-corners test-install ## All that CI runs
 
 lint: $(CONFIGURED) ## Check the format, lints and API docs of all Rust, shell and Python
 	scripts/lint.sh
@@ -80,6 +80,9 @@ test-unit: $(CONFIGURED)
 test-cargo: everything
 	$(if $(word 2,$(CURDIR)),$(error LD_PRELOAD cannot hold this path; move the checkout to one without a space))
 	cargo test --release --no-fail-fast -- --skip proto::
+
+test-harsh: everything
+	SRD_TEST_HARSH=1 cargo test --release --test srd -- applications:: failure:: rma:: teardown:: unkind::
 
 test-clients: everything
 	tests/clients/run.sh openmpi openshmem
@@ -94,6 +97,10 @@ clients: everything ## Run Open MPI, OpenSHMEM, MPICH, NIXL and Dask, on a kind 
 	for profile in v3 harsh; do \
 	    PROFILE=$$profile tests/clients/run.sh openmpi openshmem mpich nixl dask recipes || exit; \
 	done
+
+harsh: gtest-build ## Run the integration tests and the quick gtest on the least kind NIC
+	SRD_TEST_HARSH=1 cargo test --release --test srd
+	$(MAKE) gtest-quick ARGS='--profile harsh'
 
 compat: everything aarch64 ## Run every supported UCX and rdma-core
 	tests/releases/compat.sh

@@ -1,4 +1,4 @@
-// Order across a fence. UCX's own fence suite needs atomics, which EFA lacks.
+// Order across a fence. UCX's own fence suite covers atomics alone.
 #include "plugin_test.h"
 
 class plugin_fence : public plugin_test {
@@ -114,6 +114,24 @@ UCS_TEST_P(plugin_fence, put_fence_get)
         progress_until([&] { return done.count == 0; });
         return read;
     });
+}
+
+UCS_TEST_P(plugin_fence, put_and_atomic_fence_atomic)
+{
+    uct_ep_h ep = m_sender->ep(0);
+    for (uint64_t round = 0; round < ROUNDS; ++round) {
+        uint64_t fetched = 0, sum = 3 * round;
+        uct_completion_t done = {[](uct_completion_t*) {}, 1, UCS_OK};
+        post([&] { return uct_ep_put_short(ep, &sum, sizeof(sum), m_target->addr(), m_target->rkey()); });
+        ASSERT_UCS_OK(fence_endpoint());
+        post([&] { return uct_ep_atomic64_post(ep, UCT_ATOMIC_OP_ADD, 1, m_target->addr(), m_target->rkey()); });
+        ASSERT_UCS_OK(fence_endpoint());
+        post([&] {
+            return uct_ep_atomic64_fetch(ep, UCT_ATOMIC_OP_ADD, 0, &fetched, m_target->addr(), m_target->rkey(), &done);
+        });
+        progress_until([&] { return done.count == 0; });
+        ASSERT_EQ(sum + 1, fetched);
+    }
 }
 
 UCT_INSTANTIATE_SRD_PLUGIN_TEST_CASE(plugin_fence)

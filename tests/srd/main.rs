@@ -35,5 +35,6 @@ mod settings;
 mod teardown;
 mod threads;
 mod unhandled;
+mod unkind;
 mod wakeup;
 mod zero_copy;
