@@ -98,7 +98,7 @@ impl Panel {
             chart.draw_series(LineSeries::new(points, style))?.label(name).legend(key);
         }
         let falls = self.rate && self.x_title.starts_with("Bytes");
-        let corner = if falls { SeriesLabelPosition::UpperRight } else { SeriesLabelPosition::UpperLeft };
+        let corner = if falls { SeriesLabelPosition::LowerLeft } else { SeriesLabelPosition::UpperLeft };
         Ok(chart.configure_series_labels().position(corner).label_font(("sans-serif", 16)).draw()?)
     }
 }
