@@ -93,20 +93,34 @@ pub unsafe extern "C" fn short<Q: DataPath>(
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
         let message = Prefixed(header, bytes(payload, length as usize));
+        Target::<Q>::attempt(ep, |core, endpoint| {
+            id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
+        })
+        .unwrap_or_else(|| short_joined::<Q>(ep, id, header, payload, length))
+    }
+}
+
+/// Each path is a function of its own, so that none saves registers for the next.
+#[inline(never)]
+unsafe extern "C" fn short_joined<Q: DataPath>(
+    ep: uct_ep_h,
+    id: u8,
+    header: u64,
+    payload: *const c_void,
+    length: c_uint,
+) -> ucs_status_t {
+    // SAFETY: as above.
+    unsafe {
+        let message = Prefixed(header, bytes(payload, length as usize));
         Target::<Q>::attempt(
             ep,
             #[inline(always)]
-            |core, endpoint| {
-                id < MESSAGE_IDS
-                    && (core.try_send_inline(endpoint, id, &message)
-                        || core.try_join_message(endpoint, id, &message))
-            },
+            |core, endpoint| id < MESSAGE_IDS && core.try_join_message(endpoint, id, &message),
         )
         .unwrap_or_else(|| short_in_full::<Q>(ep, id, header, payload, length))
     }
 }
 
-/// Apart, so that the fast paths save no registers for it.
 #[inline(never)]
 unsafe extern "C" fn short_in_full<Q: DataPath>(
     ep: uct_ep_h,
