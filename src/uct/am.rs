@@ -7,9 +7,9 @@ use efa_io::wqe::{Payload, Prefixed};
 use uct_abi::sys::*;
 use uct_abi::wireup;
 
-use super::callbacks::token;
+use super::common::Common;
+use super::completion::token;
 use super::endpoint::Target;
-use super::iface::Common;
 use super::md::Registration;
 use super::rma::{local_range, reject_count};
 use super::status::{Outcome, run};

@@ -3,7 +3,7 @@
 use efa_io::wqe::Remote;
 use uct_abi::sys::*;
 
-use super::callbacks::token;
+use super::completion::token;
 use super::endpoint::Target;
 use super::status::{Outcome, run};
 use crate::efa::DataPath;

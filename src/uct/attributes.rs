@@ -1,53 +1,15 @@
-//! What an interface tells UCX about itself: capabilities and limits.
+//! What an interface tells UCX about itself: capabilities, limits and costs.
 
 use std::ffi::c_void;
 
+use uct_abi::layout::PerfAttr;
 use uct_abi::sys::*;
 
-use super::costs::Costs;
-use super::iface::Common;
-use super::md::Domain;
+use super::common::Common;
 use super::status::run;
 use super::{am, atomic};
+use crate::proto::MAX_SCATTER;
 use crate::proto::address::{Capabilities, DEVICE_LEN, Features, INTERFACE_LEN};
-use crate::proto::wire::{FOOTER_OVERHEAD, max_message};
-use crate::proto::{MAX_SCATTER, Settings};
-
-/// The longest `put_short`. Above this a copy costs more than UCP's request and completion do.
-const MAX_SHORT_PUT: usize = 1024;
-/// The longest `am_zcopy` header.
-const MAX_HEADER: usize = 4096;
-
-/// The limits that an interface advertises and enforces.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub message: usize,
-    /// Most bytes in `am_zcopy`.
-    pub zero_copy: usize,
-    pub header: usize,
-    pub short_put: usize,
-    pub segment: u16,
-    pub rdma: usize,
-    paths: u32,
-    pub costs: Costs,
-}
-
-impl Limits {
-    pub fn new(domain: &Domain, settings: &Settings, paths: u32) -> Self {
-        let (info, segment) = (&domain.device.info, usize::from(settings.segment));
-        let message = max_message(settings.segment);
-        Self {
-            message,
-            zero_copy: message - FOOTER_OVERHEAD,
-            header: (message - FOOTER_OVERHEAD).min(MAX_HEADER),
-            short_put: segment.min(MAX_SHORT_PUT),
-            segment: settings.segment,
-            rdma: info.max_rdma as usize,
-            paths,
-            costs: Costs::new(domain, message),
-        }
-    }
-}
 
 /// Joins capability flags, whose generated constants differ in width.
 macro_rules! flags {
@@ -112,5 +74,20 @@ pub unsafe extern "C" fn query_v2(iface: uct_iface_h, attr: *mut c_void) -> ucs_
         let common = Common::of(iface);
         let limit = |needed| if common.address.capabilities.contains(needed) { MAX_SCATTER } else { 0 };
         Ok(common.host.fill_iface_attr_v2(iface, attr, limit(Capabilities::WRITE), limit(Capabilities::READ)))
+    })
+}
+
+pub unsafe extern "C" fn estimate_perf(iface: uct_iface_h, attr: *mut PerfAttr) -> ucs_status_t {
+    // SAFETY: UCX passes our interface, and its own attributes, of which the mask says which are set.
+    run(|| unsafe {
+        let (common, asked) = (Common::of(iface), (*attr).field_mask);
+        if asked == PerfAttr::max_inflight_eps(common.host.release) {
+            common.caller.note_keepalive();
+        }
+        let operation = (asked & PerfAttr::OPERATION != 0).then(|| (*attr).operation);
+        // UCP counts no bytes for a control message.
+        let is_control = asked & PerfAttr::BANDWIDTH == 0;
+        common.host.fill_perf_attr(attr, &common.limits.costs.estimate(operation, is_control));
+        Ok(UCS_OK)
     })
 }

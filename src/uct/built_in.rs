@@ -10,9 +10,9 @@ use std::sync::{Mutex, PoisonError};
 use uct_abi::layout::{Component, DeviceResource, Md, QueryDevices};
 use uct_abi::sys::*;
 
-use super::component::Plugin;
 use super::environment::Environment;
 use super::md::port_name;
+use super::plugin::Plugin;
 use super::status::run;
 use super::{NAME, c_name};
 

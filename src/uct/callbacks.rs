@@ -6,6 +6,7 @@ use std::ptr;
 use uct_abi::layout::BaseIface;
 use uct_abi::sys::*;
 
+use super::completion::{fire, pointer};
 use super::inside::Inside;
 use super::status;
 use crate::efa::{DataPath, Port};
@@ -15,37 +16,6 @@ use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Prior, Sta
 
 /// The function that unpacks a buffered read.
 pub type Unpack = unsafe extern "C" fn(*mut c_void, *const c_void, usize);
-
-/// The token for a completion or a pending request, unless it is null.
-#[inline(always)]
-pub fn token<T>(pointer: *mut T) -> Option<Token> {
-    Token::new(pointer.expose_provenance())
-}
-
-#[inline(always)]
-pub fn pointer<T>(token: Token) -> *mut T {
-    ptr::with_exposed_provenance_mut(token.get())
-}
-
-/// Counts a completion down, keeping its first error, and calls its function at zero.
-///
-/// # Safety
-/// `completion` is one that the caller of an operation is waiting on.
-#[inline(always)]
-pub unsafe fn fire(completion: *mut uct_completion_t, status: ucs_status_t) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if status != UCS_OK && (*completion).status == UCS_OK {
-            (*completion).status = status;
-        }
-        (*completion).count -= 1;
-        if (*completion).count == 0
-            && let Some(function) = (*completion).func
-        {
-            function(completion);
-        }
-    }
-}
 
 impl<Q: DataPath> proto::Host for Inside<'_, Q> {
     type Nic = Port<Q>;

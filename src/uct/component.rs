@@ -4,67 +4,13 @@ use std::ffi::{c_uint, c_void};
 
 use uct_abi::layout::{Component, Md, Transport};
 use uct_abi::sys::*;
-use uct_abi::{Host, RkeyUnpack, Table, list};
+use uct_abi::{Host, RkeyUnpack, list};
 
 use super::environment::Environment;
 use super::nics::Nics;
-use super::status::{Outcome, run};
+use super::plugin::{Plugin, Registration};
+use super::status::run;
 use super::{NAME, built_in, c_name, config, log, md, open, rdma_core};
-
-/// The plugin within one copy of UCX. It lasts as long as the process.
-pub struct Plugin {
-    pub host: Host,
-    pub md_ops: Table,
-    pub nics: Nics,
-}
-
-/// What UCX lists, and writes its links into.
-#[repr(C)]
-struct Registration {
-    component: Component,
-    transport: Transport,
-    plugin: &'static Plugin,
-    /// Which of the plugin's two components it is.
-    index: usize,
-}
-
-impl Plugin {
-    /// # Safety
-    /// `component` is one that [`register`] made.
-    pub unsafe fn of(component: *mut Component) -> &'static Self {
-        // SAFETY: the component is the first field of a registration, which is never freed.
-        unsafe { (*component.cast::<Registration>()).plugin }
-    }
-
-    /// The process's settings as they are now. A bad one is logged.
-    pub fn environment(&self) -> Outcome<Environment> {
-        Environment::read(&self.host).map_err(|invalid| {
-            tracing::error!("{invalid}");
-            UCS_ERR_INVALID_PARAM
-        })
-    }
-
-    /// Hands `items` to UCX, which frees them.
-    ///
-    /// # Safety
-    /// The two outputs are writable.
-    pub unsafe fn hand_over<T>(&self, items: Vec<T>, start: *mut *mut T, count: *mut c_uint) -> Outcome {
-        // SAFETY: the array has room for the items, and the rest is the caller's promise.
-        unsafe {
-            let array = (self.host.functions.ucs_calloc)(
-                items.len().max(1),
-                size_of::<T>(),
-                c"srd resources".as_ptr(),
-            );
-            if array.is_null() {
-                return Err(UCS_ERR_NO_MEMORY);
-            }
-            array.cast::<T>().copy_from_nonoverlapping(items.as_ptr(), items.len());
-            (*start, *count) = (array.cast(), items.len() as c_uint);
-        }
-        Ok(UCS_OK)
-    }
-}
 
 impl Registration {
     /// One that lasts as long as the process, and is in no list yet.
@@ -157,16 +103,12 @@ unsafe extern "C" fn query_md_resources(
 }
 
 /// A remote key is the device's 32 bits, little-endian when packed.
-pub struct RemoteKey;
-
-impl RemoteKey {
-    pub const PACKED_LEN: usize = size_of::<u32>();
-}
+struct RemoteKey;
 
 impl RkeyUnpack for RemoteKey {
     unsafe fn unpack(packed: *const c_void) -> uct_rkey_t {
         // SAFETY: `mkey_pack` wrote these bytes.
-        u32::from_le_bytes(unsafe { packed.cast::<[u8; Self::PACKED_LEN]>().read() }) as uct_rkey_t
+        u32::from_le_bytes(unsafe { packed.cast::<[u8; md::PACKED_KEY_LEN]>().read() }) as uct_rkey_t
     }
 }
 

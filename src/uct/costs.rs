@@ -3,13 +3,11 @@
 //! UCP ranks transports by `iface_query`, and derives every threshold from `estimate_perf`. The
 //! second describes a real EFA, except where UCP's formulas need a nudge to reach the right choice.
 
-use uct_abi::layout::{PerfAttr, operation};
+use uct_abi::layout::operation;
 use uct_abi::sys::*;
 use uct_abi::{Bandwidth, PerfEstimate};
 
-use super::iface::Common;
 use super::md::Domain;
-use super::status::run;
 
 /// For ranking only. UCX's own transports claim InfiniBand's latency on an EFA, from 620 ns.
 const RANKING_LATENCY: f64 = 0.6e-6;
@@ -59,7 +57,7 @@ impl Costs {
             (RANKING_LATENCY, COMPLETION_TIME, self.bandwidth);
     }
 
-    fn estimate(&self, operation: Option<u32>, is_control: bool) -> PerfEstimate {
+    pub fn estimate(&self, operation: Option<u32>, is_control: bool) -> PerfEstimate {
         use operation::*;
         let (pack, completion, fetch) = match operation {
             Some(AM_BCOPY | PUT_BCOPY | GET_BCOPY) => (PACK_TIME, 0.0, FETCH_LATENCY),
@@ -145,19 +143,4 @@ impl Charges {
         let eager_less_rdma = fragment + thresholds.unhinted * (Self::BYTE_TIME - byte_time);
         Self { fragment, control, control_latency: eager_less_rdma / 2.0 - control }
     }
-}
-
-pub unsafe extern "C" fn estimate_perf(iface: uct_iface_h, attr: *mut PerfAttr) -> ucs_status_t {
-    // SAFETY: UCX passes our interface, and its own attributes, of which the mask says which are set.
-    run(|| unsafe {
-        let (common, asked) = (Common::of(iface), (*attr).field_mask);
-        if asked == PerfAttr::max_inflight_eps(common.host.release) {
-            common.caller.note_keepalive();
-        }
-        let operation = (asked & PerfAttr::OPERATION != 0).then(|| (*attr).operation);
-        // UCP counts no bytes for a control message.
-        let is_control = asked & PerfAttr::BANDWIDTH == 0;
-        common.host.fill_perf_attr(attr, &common.limits.costs.estimate(operation, is_control));
-        Ok(UCS_OK)
-    })
 }

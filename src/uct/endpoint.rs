@@ -4,57 +4,24 @@ use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_uint, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
 
 use uct_abi::layout::BaseEp;
 use uct_abi::sys::*;
 
-use super::callbacks::{pointer, token};
-use super::iface::{Common, Iface};
+use super::common::{Common, Iface};
+use super::completion::{pointer, token};
+use super::inbox::Ep;
 use super::inside::Inside;
 use super::status::{self, Outcome, guard, run};
 use super::{log, reach};
 use crate::efa::{AddressHandle, DataPath, Port};
-use crate::proto::address::Address;
 use crate::proto::{self, Core, EndpointId, Flushed, Refusal};
 use crate::rate_limit::Topic;
 
-/// What a `uct_ep_h` points to.
-#[repr(C)]
-pub struct Ep {
-    base: UnsafeCell<BaseEp>,
-    /// [`EndpointId::NONE`] while it is in the inbox.
-    id: Cell<EndpointId>,
-    /// It may have pending requests. UCP also purges on its async thread, mostly where there are none.
-    has_queued: AtomicBool,
-    pub peer: Address,
-}
-
-/// Carries new endpoints to the core from whichever thread created them.
-#[derive(Default)]
-pub struct Inbox {
-    news: AtomicBool,
-    has_had_endpoint: AtomicBool,
-    /// The device had no address handle for one.
-    short_of_handles: AtomicBool,
-    endpoints: Mutex<Vec<(*const Ep, AddressHandle)>>,
-}
-
-impl Inbox {
-    #[inline(always)]
-    pub fn has_news(&self) -> bool {
-        self.news.load(SeqCst)
-    }
-
-    pub fn has_had_endpoint(&self) -> bool {
-        self.has_had_endpoint.load(Relaxed)
-    }
-}
-
 impl Common {
-    fn announce(&self) {
-        if !self.inbox.news.swap(true, SeqCst) {
+    fn announce(&self, endpoint: Option<(*const Ep, AddressHandle)>) {
+        if self.inbox.post(endpoint) {
             self.wakeup.poke();
         }
     }
@@ -64,9 +31,7 @@ impl<Q: DataPath> Inside<'_, Q> {
     #[cold]
     #[inline(never)]
     pub fn empty_inbox(&self) {
-        let inbox = &self.common().inbox;
-        inbox.news.store(false, SeqCst);
-        let endpoints = std::mem::take(&mut *inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner));
+        let (endpoints, short_of_handles) = self.common().inbox.take();
         for (ep, handle) in endpoints {
             // SAFETY: an endpoint leaves the inbox before it is destroyed.
             let ep = unsafe { &*ep };
@@ -74,19 +39,9 @@ impl<Q: DataPath> Inside<'_, Q> {
                 core.create_endpoint(&ep.peer, handle, ptr::from_ref(ep).expose_provenance())
             }));
         }
-        if inbox.short_of_handles.swap(false, Relaxed) {
+        if short_of_handles {
             self.with_core(Core::probe_all);
         }
-    }
-}
-
-impl Ep {
-    /// # Safety
-    /// `ep` is a live endpoint of ours during `'a`.
-    #[inline(always)]
-    pub unsafe fn of<'a>(ep: uct_ep_h) -> (&'a Self, uct_iface_h) {
-        // SAFETY: the caller's promise.
-        unsafe { (&*ep.cast(), (*ep).iface) }
     }
 }
 
@@ -192,8 +147,7 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
         let peer = peer
             .map_err(|reason| common.reject(UCS_ERR_UNREACHABLE, format_args!("cannot connect: {reason}")))?;
         let address_handle = common.device.address_handle(peer.identity.gid).map_err(|error| {
-            common.inbox.short_of_handles.store(true, Relaxed);
-            common.announce();
+            common.announce(None);
             log::limited(&common.errors, Topic::AddressHandle, UCS_LOG_LEVEL_ERROR, &error);
             status::of_problem(&error.problem)
         })?;
@@ -215,9 +169,7 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
             }
             *handle = ep.cast();
         }
-        common.inbox.endpoints.lock().unwrap_or_else(PoisonError::into_inner).push((ep, address_handle));
-        common.inbox.has_had_endpoint.store(true, Relaxed);
-        common.announce();
+        common.announce(Some((ep, address_handle)));
         Ok(UCS_OK)
     })
 }

@@ -2,7 +2,7 @@
 
 use uct_abi::sys::*;
 
-use super::iface::Common;
+use super::common::Common;
 use super::{log, status};
 use crate::proto::{Cause, Failure};
 use crate::rate_limit::Topic;

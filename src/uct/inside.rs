@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::iface::{Common, Iface};
+use super::common::{Common, Iface};
 use super::log;
 use crate::background::{BiasedLock, Care, Enrolment, Entry, Ward};
 use crate::efa::{Alarm, DataPath, Port};

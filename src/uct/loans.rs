@@ -9,9 +9,8 @@ use uct_abi::Host;
 use uct_abi::layout::AmHandler;
 use uct_abi::sys::*;
 
-use super::iface::{Common, Iface};
-use super::status::{Outcome, guard};
-use crate::efa::{BufferLayout, DataPath};
+use super::status::Outcome;
+use crate::efa::BufferLayout;
 use crate::proto::RxBuffer;
 
 /// The largest headroom and alignment. Each receive buffer pays for both.
@@ -41,6 +40,9 @@ pub struct Loans {
 }
 
 impl Loans {
+    /// Where the hook is that UCX passes when it releases a message.
+    pub const HOOK_OFFSET: usize = offset_of!(Self, release);
+
     /// The layout of receive buffers of `segment` bytes.
     ///
     /// # Safety
@@ -80,9 +82,24 @@ impl Loans {
         })
     }
 
-    /// The same for an interface with this data path, which advertises messages up to `max_message`.
-    pub fn for_interface<Q: DataPath>(self, max_message: usize) -> Self {
-        Self { release: uct_recv_desc_t { cb: Some(release::<Q>) }, longest_to_copy: max_message, ..self }
+    /// The same for an interface that advertises messages up to `max_message`, and takes them back in `release`.
+    pub fn for_interface(
+        self,
+        max_message: usize,
+        release: unsafe extern "C" fn(*mut uct_recv_desc_t, *mut c_void),
+    ) -> Self {
+        Self { release: uct_recv_desc_t { cb: Some(release) }, longest_to_copy: max_message, ..self }
+    }
+
+    /// Ends a loan. Returns its receive buffer, unless it was of a copy.
+    ///
+    /// # Safety
+    /// A handler has kept `descriptor`, and is done with it.
+    #[inline(always)]
+    pub unsafe fn take_back(descriptor: *mut c_void) -> Option<RxBuffer> {
+        // SAFETY: `lend` wrote the receipt.
+        let Receipt { copy, buffer, .. } = unsafe { descriptor.cast::<Receipt>().sub(1).read() };
+        copy.is_none().then_some(buffer)
     }
 
     /// Calls the handler, which may keep the receive buffer that `message` starts. Returns whether it does.
@@ -154,19 +171,4 @@ impl Loans {
         }
         self.scratch.set(scratch);
     }
-}
-
-/// Takes back a message that a handler kept.
-unsafe extern "C" fn release<Q: DataPath>(hook: *mut uct_recv_desc_t, descriptor: *mut c_void) {
-    // SAFETY: `lend` wrote the receipt, whose hook is a field of an interface with this data path.
-    guard((), || unsafe {
-        let iface =
-            Iface::<Q>::of(hook.byte_sub(offset_of!(Common, loans) + offset_of!(Loans, release)).cast());
-        let Receipt { copy, buffer, .. } = descriptor.cast::<Receipt>().sub(1).read();
-        if copy.is_none()
-            && let Some(inside) = iface.enter()
-        {
-            inside.with_core(|core| core.release(buffer));
-        }
-    });
 }

@@ -11,15 +11,18 @@ use uct_abi::MdOps;
 use uct_abi::layout::*;
 use uct_abi::sys::*;
 
-use super::callbacks::fire;
-use super::component::{Plugin, RemoteKey};
+use super::completion::fire;
 use super::environment::Environment;
 use super::lent_keys::LentKeys;
+use super::plugin::Plugin;
 use super::status::{self, guard, run};
 use super::{c_name, log, rdma_core};
 use crate::efa::{Device, Error, Memory, Region};
 use crate::proto::address::Capabilities;
 use crate::rate_limit::{RateLimit, Topic};
+
+/// Bytes in a packed remote key.
+pub const PACKED_KEY_LEN: usize = size_of::<u32>();
 
 /// What a registration costs: a command to the device, and pinning each byte.
 const REGISTRATION_COST: ucs_linear_func_t = ucs_linear_func_t { c: 16e-6, m: 0.06e-9 };
@@ -178,7 +181,7 @@ unsafe extern "C" fn query(md: *mut Md, attr: *mut MdAttr) -> ucs_status_t {
             1 << UCS_MEMORY_TYPE_HOST | u64::from(info.cuda_addresses) << UCS_MEMORY_TYPE_CUDA;
         attr.cache_mem_types = domain.plugin.host.release.memory_types();
         attr.reg_cost = REGISTRATION_COST;
-        attr.rkey_packed_size = RemoteKey::PACKED_LEN;
+        attr.rkey_packed_size = PACKED_KEY_LEN;
         if let Some(cpus) = info.local_cpus() {
             attr.local_cpus = std::array::from_fn(|index| cpus.get(index).copied().unwrap_or(0));
         }
@@ -302,7 +305,7 @@ unsafe extern "C" fn mkey_pack(
             return Err(UCS_ERR_UNSUPPORTED);
         }
         registration.revocable.fetch_or(flags & PackParams::FLAG_INVALIDATE_RMA != 0, Relaxed);
-        packed.cast::<[u8; RemoteKey::PACKED_LEN]>().write(registration.region.rkey().to_le_bytes());
+        packed.cast::<[u8; PACKED_KEY_LEN]>().write(registration.region.rkey().to_le_bytes());
         Ok(UCS_OK)
     })
 }

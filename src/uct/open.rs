@@ -11,17 +11,17 @@ use uct_abi::Table;
 use uct_abi::layout::{BaseIface, IfaceConfig, Md};
 use uct_abi::sys::*;
 
-use super::attributes::Limits;
 use super::caller::Caller;
+use super::common::{Common, Iface};
 use super::config::Config;
-use super::endpoint::Inbox;
-use super::iface::{Common, Iface};
+use super::inbox::Inbox;
 use super::inside::Access;
+use super::limits::Limits;
 use super::loans::Loans;
 use super::md::Domain;
 use super::settings::Options;
 use super::status::{self, Outcome, run};
-use super::{log, ops, vfs};
+use super::{iface, log, ops, vfs};
 use crate::background;
 use crate::efa::{DataPath, Direct, Fallback, Plan, Port, Problem, QueuePair, Verbs};
 use crate::proto::address::{Address, Features};
@@ -170,7 +170,7 @@ impl Opening<'_> {
             progress_flags: 0.into(),
             limits,
             caller: Caller::new(features, &domain.environment),
-            loans: loans.for_interface::<Q>(limits.message),
+            loans: loans.for_interface(limits.message, iface::release::<Q>),
             wakeup,
             host,
             device: domain.device.clone(),

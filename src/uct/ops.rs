@@ -95,7 +95,7 @@ pub fn public<Q: DataPath>(host: &Host) -> uct_iface_ops_t {
 pub fn internal<Q: DataPath>() -> InternalOps {
     InternalOps {
         iface_query_v2: attributes::query_v2,
-        iface_estimate_perf: super::costs::estimate_perf,
+        iface_estimate_perf: attributes::estimate_perf,
         iface_vfs_refresh: vfs::refresh,
         ep_invalidate: endpoint::invalidate::<Q>,
         iface_is_reachable_v2: reach::is_reachable,

@@ -11,8 +11,6 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use srd_counters::{Counters, Label, Snapshot};
 
-use super::iface::Common;
-
 /// The address of an interface's counters, which stay there while this exists.
 pub struct Published {
     address: usize,
@@ -20,14 +18,10 @@ pub struct Published {
 }
 
 impl Published {
-    /// Publishes `counters`, which are those of the interface that `common` belongs to.
-    pub fn new(common: &Common, counters: &Counters) -> Self {
-        let label = Label {
-            address: ptr::from_ref(counters).expose_provenance(),
-            qp: common.address.identity.qp,
-            data_path: common.data_path.into(),
-            device: common.device.info.name.clone(),
-        };
+    /// Publishes the counters of the interface that has this queue pair.
+    pub fn new(device: &str, qp: u16, data_path: &str, counters: &Counters) -> Self {
+        let address = ptr::from_ref(counters).expose_provenance();
+        let label = Label { address, qp, data_path: data_path.into(), device: device.into() };
         let sign = Sign::new(&label)
             .inspect_err(|error| tracing::debug!("{}: hidden from ucx-srd stat: {error}", label.device));
         Self { address: label.address, _sign: sign.ok() }

@@ -5,8 +5,8 @@ use std::ffi::{CString, c_int};
 use uct_abi::layout::{ConnectedParams, ReachableParams};
 use uct_abi::sys::*;
 
-use super::endpoint::Ep;
-use super::iface::Common;
+use super::common::Common;
+use super::inbox::Ep;
 use super::status::guard;
 use super::{array, refusal};
 use crate::proto::address::{self, Address, DEVICE_LEN, INTERFACE_LEN, Unreachable};

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use uct_abi::sys::*;
 
-use super::iface::Common;
+use super::common::Common;
 use super::log;
 use crate::proto::address::{Address, Features, Gid, Unreachable};
 use crate::rate_limit::Topic;

@@ -9,9 +9,9 @@ use uct_abi::sys::*;
 use zerocopy::IntoBytes;
 
 use super::am::piece_length;
-use super::callbacks::token;
+use super::common::Common;
+use super::completion::token;
 use super::endpoint::Target;
-use super::iface::Common;
 use super::md::Registration;
 use super::status::{Outcome, run};
 use super::{array, bytes};

@@ -5,7 +5,7 @@ use std::ffi::{CString, c_void};
 use srd_counters::Snapshot;
 use uct_abi::sys::*;
 
-use super::iface::Common;
+use super::common::Common;
 use super::published::Published;
 use super::status::guard;
 
