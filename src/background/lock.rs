@@ -9,20 +9,22 @@
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 #[cfg(not(test))]
-use std::sync::{Mutex, atomic::AtomicU32};
+use std::sync::{Mutex, atomic::AtomicU32, atomic::AtomicU64};
 
 #[cfg(test)]
-use loom::sync::{Mutex, atomic::AtomicU32};
+use loom::sync::{Mutex, atomic::AtomicU32, atomic::AtomicU64};
 
 const UNCONTESTED: u32 = 0;
 const CONTESTED: u32 = 1;
 /// This is a forked child's copy.
 const FORKED: u32 = 2;
+/// More than calls ever nest.
+const POLL: u64 = 1 << 24;
 
 #[derive(Default)]
 pub struct BiasedLock {
-    /// How many of the owner's calls are under way. Only the owner changes it.
-    depth: AtomicU32,
+    /// How many of the owner's calls are under way, plus a [`POLL`] for each poll so far. Only the owner changes it.
+    calls: AtomicU64,
     /// Changed under the mutex.
     mark: AtomicU32,
     mutex: Mutex<()>,
@@ -39,10 +41,10 @@ pub enum Entry {
 }
 
 impl BiasedLock {
-    /// Lets the owner in, unless that takes [`Self::enter`]. Calls nest.
+    /// Lets the owner in, unless that takes [`Self::enter`]. Calls nest. Counting a poll costs nothing more.
     #[inline(always)]
-    pub fn try_enter(&self) -> bool {
-        let entered = self.count_in();
+    pub fn try_enter(&self, is_poll: bool) -> bool {
+        let entered = self.count_in(if is_poll { 1 + POLL } else { 1 });
         if !entered {
             self.leave();
         }
@@ -51,7 +53,7 @@ impl BiasedLock {
 
     /// Lets the owner in, waiting for a visitor if need be. Calls nest.
     pub fn enter(&self) -> Entry {
-        if self.count_in() {
+        if self.count_in(1) {
             return Entry::AsLeft;
         }
         if self.mark.load(Relaxed) == FORKED {
@@ -63,8 +65,8 @@ impl BiasedLock {
     }
 
     #[inline(always)]
-    fn count_in(&self) -> bool {
-        self.depth.store(self.depth.load(Relaxed).wrapping_add(1), Relaxed);
+    fn count_in(&self, amount: u64) -> bool {
+        self.calls.store(self.calls.load(Relaxed).wrapping_add(amount), Relaxed);
         light_barrier();
         self.mark.load(Relaxed) == UNCONTESTED
     }
@@ -72,23 +74,28 @@ impl BiasedLock {
     /// Ends a call that got in.
     #[inline(always)]
     pub fn leave(&self) {
-        self.depth.store(self.depth.load(Relaxed).wrapping_sub(1), Release);
+        self.calls.store(self.calls.load(Relaxed).wrapping_sub(1), Release);
     }
 
     /// Runs `action` while the owner is kept out, unless the owner is in or wants to be.
     pub fn visit<T>(&self, action: impl FnOnce() -> T) -> Option<T> {
         let _turn = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.depth.load(Relaxed) != 0 {
+        if !self.calls.load(Relaxed).is_multiple_of(POLL) {
             return None;
         }
         if self.mark.load(Relaxed) == UNCONTESTED {
             self.mark.store(CONTESTED, Relaxed);
-            if !heavy_barrier() || self.depth.load(Acquire) != 0 {
+            if !heavy_barrier() || !self.calls.load(Acquire).is_multiple_of(POLL) {
                 self.mark.store(UNCONTESTED, Relaxed);
                 return None;
             }
         }
         Some(action())
+    }
+
+    /// How often the owner has polled.
+    pub fn polls(&self) -> u64 {
+        self.calls.load(Relaxed) / POLL
     }
 
     /// For the visitor: whether the owner has stayed away since the last visit.
@@ -177,7 +184,7 @@ mod tests {
         against_a_visitor(|guarded| {
             let mut told = false;
             for _ in 0..2 {
-                told |= !guarded.0.try_enter() && guarded.0.enter() == Entry::Visited;
+                told |= !guarded.0.try_enter(true) && guarded.0.enter() == Entry::Visited;
                 guarded.bump();
                 guarded.0.leave();
             }

@@ -18,9 +18,6 @@ const SHORTEST_PAUSE: Duration = Duration::from_micros(25);
 pub trait Ward: Sync {
     fn lock(&self) -> &BiasedLock;
 
-    /// Whether the owner has called progress since this was last asked.
-    fn take_polled(&self) -> bool;
-
     /// What the thread can do for it, unless it is to keep off.
     fn care(&self) -> Option<Care<'_>>;
 
@@ -72,6 +69,8 @@ struct Member {
     ward: &'static dyn Ward,
     state: State,
     pause: Duration,
+    /// How often the owner had called progress at the last look.
+    polls: u64,
 }
 
 pub struct Roster {
@@ -93,7 +92,7 @@ impl Roster {
             }
         }
         let key = place.key();
-        place.insert(Member { ward, state: State::Attended, pause: SHORTEST_PAUSE });
+        place.insert(Member { ward, state: State::Attended, pause: SHORTEST_PAUSE, polls: 0 });
         Ok(key)
     }
 
@@ -159,7 +158,10 @@ impl Member {
             self.set_state(State::Attended, key, poller);
         }
         let is_due = match call {
-            Call::Look => self.state == State::Attended && !self.ward.take_polled(),
+            Call::Look => {
+                self.state == State::Attended
+                    && std::mem::replace(&mut self.polls, self.ward.lock().polls()) == self.polls
+            }
             Call::Channel => self.state == State::Left,
             Call::Alarm => true,
         };

@@ -64,8 +64,9 @@ impl<'a, Q: DataPath> Target<'a, Q> {
     ) -> Option<ucs_status_t> {
         // SAFETY: the caller's promise.
         let (ep, iface) = unsafe { Self::parts(ep) };
-        let done =
-            || iface.try_enter().is_some_and(|inside| inside.with_core(|core| operation(core, ep.id.get())));
+        let done = || {
+            iface.try_enter(false).is_some_and(|inside| inside.with_core(|core| operation(core, ep.id.get())))
+        };
         guard(Some(UCS_ERR_IO_ERROR), || done().then_some(UCS_OK))
     }
 

@@ -60,8 +60,7 @@ pub unsafe extern "C" fn switch_progress<const ON: bool>(handle: uct_iface_h, fl
 pub unsafe extern "C" fn progress<Q: DataPath>(handle: uct_iface_h) -> c_uint {
     // SAFETY: UCX passes our interface.
     let iface = unsafe { Iface::<Q>::of(handle) };
-    iface.common.access.note_progress();
-    let Some(inside) = iface.try_enter() else { return progress_after_visit(iface) };
+    let Some(inside) = iface.try_enter(true) else { return progress_after_visit(iface) };
     let busy = guard(false, || inside.with_core(Core::wants_progress)) || iface.common.inbox.has_news();
     if busy { progress_busy(inside) } else { 0 }
 }

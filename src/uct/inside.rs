@@ -1,8 +1,6 @@
 //! Who may use an interface's core: its owner for the length of a call, or else the background thread.
 
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -15,8 +13,6 @@ use crate::proto::Core;
 /// The lock on an interface's core, and its ties to the background thread.
 pub struct Access {
     lock: BiasedLock,
-    /// The owner has called progress since the thread last looked.
-    polled: AtomicBool,
     /// The port's alarm and completion channel, unless the thread is to keep off.
     care: Option<(Arc<Alarm>, RawFd)>,
     /// From when the interface is where it will stay, until it closes.
@@ -27,17 +23,7 @@ impl Access {
     pub fn new<Q: DataPath>(port: &Port<Q>) -> Self {
         let care =
             port.alarm().map(|alarm| (alarm.clone(), std::os::fd::AsRawFd::as_raw_fd(&port.channel())));
-        Self {
-            lock: BiasedLock::default(),
-            polled: AtomicBool::new(false),
-            care,
-            enrolment: Mutex::new(None),
-        }
-    }
-
-    #[inline(always)]
-    pub fn note_progress(&self) {
-        self.polled.store(true, Relaxed);
+        Self { lock: BiasedLock::default(), care, enrolment: Mutex::new(None) }
     }
 
     /// Keeps the thread off from now on.
@@ -79,14 +65,14 @@ impl<Q: DataPath> Iface<Q> {
 
     /// Lets the owner in, unless that takes [`Self::enter`].
     #[inline(always)]
-    pub fn try_enter(&self) -> Option<Inside<'_, Q>> {
-        self.common.access.lock.try_enter().then(|| Inside(self))
+    pub fn try_enter(&self, is_poll: bool) -> Option<Inside<'_, Q>> {
+        self.common.access.lock.try_enter(is_poll).then(|| Inside(self))
     }
 
     /// Lets the owner in. A forked child stays out.
     #[inline(always)]
     pub fn enter(&self) -> Option<Inside<'_, Q>> {
-        (self.common.access.lock.try_enter() || self.common.access.enter_slowly()).then(|| Inside(self))
+        (self.common.access.lock.try_enter(false) || self.common.access.enter_slowly()).then(|| Inside(self))
     }
 
     /// The same, unless it has never had an endpoint. UCP flushes and fences all its interfaces, and
@@ -132,11 +118,6 @@ unsafe impl<Q: DataPath> Sync for Iface<Q> {}
 impl<Q: DataPath> Ward for Iface<Q> {
     fn lock(&self) -> &BiasedLock {
         &self.common.access.lock
-    }
-
-    fn take_polled(&self) -> bool {
-        let polled = &self.common.access.polled;
-        polled.load(Relaxed) && polled.swap(false, Relaxed)
     }
 
     fn care(&self) -> Option<Care<'_>> {
