@@ -108,14 +108,9 @@ impl<Q: DataPath> Iface<Q> {
         let iface = Box::new(Self { common, core: UnsafeCell::new(core) });
         let common = &iface.common;
         // SAFETY: nobody else knows of the core yet.
-        common.counters.get_or_init(|| {
-            Published::new(
-                &common.device.info.name,
-                common.address.identity.qp,
-                common.data_path,
-                unsafe { &*iface.core() }.counters(),
-            )
-        });
+        let counters = unsafe { &*iface.core() }.counters();
+        let (device, qp) = (&common.device.info.name, common.address.identity.qp);
+        common.counters.get_or_init(|| Published::new(device, qp, common.data_path, counters));
         iface
     }
 
