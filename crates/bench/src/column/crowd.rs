@@ -21,11 +21,11 @@ use crate::case::{Case, Column, Direction};
 /// A sample has at least this many messages, and one for each peer.
 const MESSAGES: usize = 4000;
 
-/// Thousands of peers fit in one process only with short queues.
+/// Thousands of peers fit in one process only with short queues and few descriptors.
 fn small_queues(column: Column) -> IfaceParams {
     let mut settings =
         vec![("SRD_TX_QUEUE_LEN", "16"), ("SRD_RX_QUEUE_LEN", "16"), ("SRD_TX_BUFS_GROW", "16")];
-    settings.extend((!column.is_plugin()).then_some(("SRD_RX_BUFS_GROW", "32")));
+    settings.push(if column.is_plugin() { ("SRD_BACKGROUND", "n") } else { ("SRD_RX_BUFS_GROW", "32") });
     IfaceParams::with(&settings)
 }
 
