@@ -13,9 +13,7 @@ fn at_the_default_level() -> Setup {
 #[track_caller]
 fn expect_fatal(output: &str) {
     assert!(
-        ["SIGABRT", "efa_0", "has most likely exited", "does not handle"]
-            .iter()
-            .all(|it| output.contains(it)),
+        ["SIGABRT", "efa_0", "EFA status", "does not handle"].iter().all(|it| output.contains(it)),
         "{output}"
     );
 }
@@ -27,7 +25,7 @@ fn without_a_uct_handler_it_is_fatal() {
             Node::open(&device(0), &IfaceParams { no_error_handler: true, ..Default::default() }).unwrap();
         let sender = a.connected(&Node::new(1), 0);
         sender.send(100);
-        settle();
+        turn_for(patience());
     }));
 }
 
@@ -51,7 +49,7 @@ fn without_error_handling_ucp_logs_it_or_ends() {
     }
     at_the_default_level().run(|| {
         let _open = lose_a_message(ErrorMode::None);
-        assert_eq!(expect_log(&["efa_0", "has most likely exited"])[0].level, Level::Error);
+        assert_eq!(expect_log(&["efa_0", "EFA status"])[0].level, Level::Error);
     });
 }
 
