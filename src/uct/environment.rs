@@ -62,6 +62,8 @@ pub struct Environment {
     pub shares_memory: bool,
     /// `UCX_MAX_COMPONENT_MDS` is set.
     pub limits_domains: bool,
+    /// The most memory domains on all NICs.
+    pub room: usize,
 }
 
 impl Environment {
@@ -76,6 +78,7 @@ impl Environment {
             shares_memory: ["posix", "sysv", "xpmem"]
                 .iter()
                 .any(|name| transports.select(&[name, "sm", "shm", "mm"])),
+            room: host.release.domains_for_nics(),
             limits_domains: !of_ucp(c"MAX_COMPONENT_MDS").is_empty(),
         })
     }

@@ -14,8 +14,6 @@ use crate::efa::{self, Device};
 /// UCP's default for the domains that it takes from one component. It reads that setting before it
 /// loads a plugin, so further NICs are listed by a second component.
 const DOMAINS_PER_COMPONENT: usize = 16;
-/// UCP overruns its tables past 64 domains. The rest are left for shared memory, TCP and GPUs.
-const DOMAINS_FOR_NICS: usize = 48;
 
 /// The host's EFAs.
 #[derive(Default)]
@@ -60,7 +58,7 @@ impl Nics {
     /// domain that the user has not selected before it opens the next, so those take no room.
     pub fn offer(&self, device: &Arc<Device>, environment: &Environment) -> bool {
         let room =
-            DOMAINS_FOR_NICS.saturating_sub(if environment.shares_nics() { self.names().len() } else { 0 });
+            environment.room.saturating_sub(if environment.shares_nics() { self.names().len() } else { 0 });
         let mut offers = self.offers();
         let devices = offers.iter().filter_map(|offer| offer.device.upgrade());
         let in_use: BTreeSet<_> = devices.map(|device| device.info.name.clone()).collect();

@@ -83,6 +83,12 @@ impl Release {
         self >= V1_20
     }
 
+    /// How many of UCP's memory domains the NICs may take, with the rest left for shared memory, TCP and
+    /// GPUs. It overruns its tables past 64, and the default address format of 1.18 holds only 32.
+    pub fn domains_for_nics(self) -> usize {
+        if self >= V1_19 { 48 } else { 24 }
+    }
+
     /// Whether UCP's error handler says so when the application has none.
     pub fn reports_unhandled_errors(self) -> bool {
         self < V1_22
