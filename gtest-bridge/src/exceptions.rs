@@ -10,7 +10,8 @@ pub enum Kind {
     Private,
     Slow,
     Alone,
-    Hasty,
+    Gentle,
+    Unjoined,
     Skip,
 }
 
@@ -50,11 +51,12 @@ impl Exceptions {
                     Some(("private", reason)) => (Kind::Private, reason),
                     Some(("slow", reason)) => (Kind::Slow, reason),
                     Some(("alone", reason)) => (Kind::Alone, reason),
-                    Some(("hasty", reason)) => (Kind::Hasty, reason),
+                    Some(("gentle", reason)) => (Kind::Gentle, reason),
+                    Some(("unjoined", reason)) => (Kind::Unjoined, reason),
                     Some(("skip", reason)) => (Kind::Skip, reason),
                     _ => {
                         bail!(
-                            "line {number}: expected exclude, private, slow, alone, hasty or skip, a colon and a reason"
+                            "line {number}: expected a kind that the file's head names, a colon and a reason"
                         )
                     }
                 });

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use efa_fabric::Profile;
+use efa_fabric::{Choices, Profile};
 use rayon::prelude::*;
 use srd_launch::Srd;
 
@@ -79,8 +79,8 @@ impl Suite<'_> {
         );
         let mut unwanted = vec![Kind::Exclude];
         unwanted.extend(self.quick.then_some(Kind::Slow));
-        let has_slow_handles = launcher.profile.is_some_and(|profile| !profile.choices.handle_time.is_zero());
-        unwanted.extend(has_slow_handles.then_some(Kind::Hasty));
+        let is_harsh = launcher.profile.is_some_and(|profile| profile.choices != Choices::KIND);
+        unwanted.extend(is_harsh.then_some(Kind::Gentle));
         if launcher.srd == Srd::Plugin {
             launcher.ensure_plugin_serves_srd()?;
             unwanted.push(Kind::Private);
@@ -111,11 +111,14 @@ impl Suite<'_> {
     /// Starts another process after each crash or hang.
     fn run_batch(&self, batch: &Batch) -> Result<Vec<Outcome>> {
         let mut remaining = batch.cases.clone();
+        let is_unjoined = |case: &String| self.exceptions.reason_of(&[Kind::Unjoined], case).is_some();
+        let unjoined = batch.launcher.srd == Srd::Plugin && batch.cases.iter().any(is_unjoined);
         let mut outcomes = Vec::new();
         while !remaining.is_empty() {
-            for mut outcome in
-                batch.launcher.with_command(|gtest| batch::run(gtest, &remaining, self.timeout))?
-            {
+            for mut outcome in batch.launcher.with_command(|mut gtest| {
+                gtest.envs(unjoined.then_some(("UCX_SRD_JOIN", "n")));
+                batch::run(gtest, &remaining, self.timeout)
+            })? {
                 ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
                 remaining.retain(|case| *case != outcome.name);
                 outcome.name += &batch.suffix;
