@@ -11,7 +11,7 @@ pub enum Kind {
     Slow,
     Alone,
     Gentle,
-    Unjoined,
+    Shallow,
     Skip,
 }
 
@@ -52,7 +52,7 @@ impl Exceptions {
                     Some(("slow", reason)) => (Kind::Slow, reason),
                     Some(("alone", reason)) => (Kind::Alone, reason),
                     Some(("gentle", reason)) => (Kind::Gentle, reason),
-                    Some(("unjoined", reason)) => (Kind::Unjoined, reason),
+                    Some(("shallow", reason)) => (Kind::Shallow, reason),
                     Some(("skip", reason)) => (Kind::Skip, reason),
                     _ => {
                         bail!(

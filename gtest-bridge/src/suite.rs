@@ -22,6 +22,9 @@ const CASES_PER_PROCESS: usize = 40;
 /// the first generation, which takes the verbs path.
 const FURTHER_PROFILES: [&str; 2] = ["v2", "v1"];
 
+/// Settings under which a few hundred small messages fill the send queue.
+const SHALLOW_QUEUE: [(&str, &str); 2] = [("UCX_SRD_JOIN", "n"), ("UCX_SRD_TX_QUEUE_LEN", "1024")];
+
 pub struct Suite<'a> {
     pub filter: &'a str,
     pub exceptions: &'a Exceptions,
@@ -111,12 +114,12 @@ impl Suite<'_> {
     /// Starts another process after each crash or hang.
     fn run_batch(&self, batch: &Batch) -> Result<Vec<Outcome>> {
         let mut remaining = batch.cases.clone();
-        let is_unjoined = |case: &String| self.exceptions.reason_of(&[Kind::Unjoined], case).is_some();
-        let unjoined = batch.launcher.srd == Srd::Plugin && batch.cases.iter().any(is_unjoined);
+        let is_shallow = |case: &String| self.exceptions.reason_of(&[Kind::Shallow], case).is_some();
+        let shallow = batch.launcher.srd == Srd::Plugin && batch.cases.iter().any(is_shallow);
         let mut outcomes = Vec::new();
         while !remaining.is_empty() {
             for mut outcome in batch.launcher.with_command(|mut gtest| {
-                gtest.envs(unjoined.then_some(("UCX_SRD_JOIN", "n")));
+                gtest.envs(SHALLOW_QUEUE.into_iter().filter(|_| shallow));
                 batch::run(gtest, &remaining, self.timeout)
             })? {
                 ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
