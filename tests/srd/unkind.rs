@@ -69,6 +69,7 @@ fn a_stopped_sender_or_receiver_recovers_and_loses_no_message() {
         sender.send(500);
         b.catch_up(&sender);
         assert_eq!((stop.hits(), fabric().counters().stops), (1, 2));
+        assert_eq!(expect_log(&["which has been restarted"]).len(), 2);
         assert!(a.errors().is_empty() && b.errors().is_empty());
     });
 }

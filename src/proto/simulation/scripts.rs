@@ -152,12 +152,16 @@ fn with_no_calls_packets_are_resent_and_atomics_carried_out() {
 #[test]
 fn split_messages_cannot_overrun_a_receiver_that_makes_no_call() {
     let script = Script::new(Scenario { receive_limit: Some(8), ..Scenario::calm(256, 8) });
-    for _ in 0..20 {
+    for _ in 0..40 {
         let index = script.fabric.model().next_message(script.endpoints[0]);
         script.start(0, Split(index), 1);
+        for _ in 0..20 {
+            script.fabric.tick();
+            script.node.progress_if_woken();
+        }
     }
-    script.fabric.run_unattended(SECOND);
-    assert!(script.node.core(|core| core.is_sending() && core.counters().backlog.get() >= 10));
+    assert!(script.node.core(|core| core.is_sending()));
+    assert!(script.fabric.node(1).core(|core| core.counters().received.get()) < 60);
     script.finish();
 }
 
