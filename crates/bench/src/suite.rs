@@ -107,7 +107,8 @@ const HOST_TIME: &[(&str, f64)] = &[
 /// Sizes, windows and peer counts beside those of the targets.
 pub const ODD_END_TO_END: &str = "osu-isend-8-x2-hint osu-isend-8-x3-hint osu-isend-8-x7-hint osu-isend-8-x17-hint \
     osu-isend-8-x10000-hint osu-isend-200-x33-hint osu-isend-3000-x17-hint osu-isend-9000-x17-hint \
-    osu-isend-50000-x3-hint osu-isend-1k-x64 osu-isend-16k-x64 osu-send-1k-x64 osu-send-4k-x64 osu-send-64k-x16 \
+    osu-isend-50000-x3-hint osu-isend-32k-x1-hint-400gbps osu-isend-32k-x4-hint-200gbps \
+    osu-isend-64k-x4-hint-400gbps osu-isend-1k-x64 osu-isend-16k-x64 osu-send-1k-x64 osu-send-4k-x64 osu-send-64k-x16 \
     osu-isend-8-x1-hint-p16 osu-isend-8-x4-hint-p16 osu-isend-1k-x16-hint-p16 osu-isend-8-x16-hint-p5 \
     osu-pingpong-8-p16 osu-put-8-x1 osu-put-8-x3 osu-put-8-x64-scatter osu-put-8-x64-p16 osu-put-777-x33 \
     osu-put-4k-x64-scatter-400gbps osu-put-4k-x1024-scatter-400gbps osu-put-4k-x1024-400gbps \
