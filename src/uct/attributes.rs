@@ -40,7 +40,7 @@ pub unsafe extern "C" fn query(iface: uct_iface_h, attr: *mut uct_iface_attr_t) 
         cap.event_flags =
             flags!(UCT_IFACE_FLAG_EVENT_SEND_COMP, UCT_IFACE_FLAG_EVENT_RECV, UCT_IFACE_FLAG_EVENT_FD);
         (cap.am.max_short, cap.am.max_bcopy, cap.am.max_zcopy) =
-            (limits.message, limits.message, limits.zero_copy);
+            (limits.message, common.caller.longest_packed_message(limits.message), limits.zero_copy);
         (cap.am.max_hdr, cap.am.max_iov) = (limits.header, am::MAX_PIECES);
         (cap.am.opt_zcopy_align, cap.put.opt_zcopy_align, cap.get.opt_zcopy_align) = (1, 1, 1);
         (cap.am.align_mtu, cap.put.align_mtu, cap.get.align_mtu) = (1, 1, 1);

@@ -13,6 +13,7 @@ pub struct Caller {
     shares_memory: bool,
     /// It is a UCP that may put, and so makes RMA lanes.
     puts: bool,
+    ucp_segment: usize,
     watches_peers: AtomicBool,
 }
 
@@ -25,6 +26,7 @@ impl Caller {
             is_ucp,
             shares_memory: is_ucp && environment.shares_memory,
             puts: features.is_some_and(|features| features & u64::from(UCT_IFACE_FEATURE_PUT) != 0),
+            ucp_segment: environment.ucp_segment,
             watches_peers: AtomicBool::new(false),
         }
     }
@@ -40,6 +42,12 @@ impl Caller {
     /// ahead only where it already has RMA lanes.
     pub fn gets_atomics(&self) -> bool {
         !self.shares_memory || self.puts
+    }
+
+    /// The `max_bcopy` to offer for messages of up to `longest` bytes. UCP allows an active message a header
+    /// of nearly that length, and for a zero-copy send puts it in a buffer of its own with no check.
+    pub fn longest_packed_message(&self, longest: usize) -> usize {
+        if self.is_ucp { longest.min(self.ucp_segment) } else { longest }
     }
 
     /// Notes that UCP is choosing a keepalive lane, as it does only for peer error handling.

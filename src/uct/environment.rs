@@ -5,7 +5,11 @@ use std::ffi::CStr;
 use uct_abi::Host;
 use uct_abi::config::Key;
 
+use super::settings::syntax::{Number, Syntax};
 use crate::proto::address::Features;
+
+/// The default of `UCX_SEG_SIZE`.
+const UCP_SEGMENT: u32 = 8192;
 
 pub const PREFIX: &CStr = c"SRD_";
 
@@ -64,6 +68,8 @@ pub struct Environment {
     pub limits_domains: bool,
     /// The most memory domains on all NICs.
     pub room: usize,
+    /// Bytes in each of UCP's own registered buffers.
+    pub ucp_segment: usize,
 }
 
 impl Environment {
@@ -78,6 +84,8 @@ impl Environment {
             shares_memory: ["posix", "sysv", "xpmem"]
                 .iter()
                 .any(|name| transports.select(&[name, "sm", "shm", "mm"])),
+            ucp_segment: Number::<128>::parse(&of_ucp(c"SEG_SIZE").trim().to_lowercase())
+                .unwrap_or(UCP_SEGMENT) as usize,
             room: host.release.domains_for_nics(),
             limits_domains: !of_ucp(c"MAX_COMPONENT_MDS").is_empty(),
         })

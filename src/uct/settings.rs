@@ -1,6 +1,6 @@
 //! The settings: their names, defaults and meanings. A new one is one entry of the list below.
 
-mod syntax;
+pub mod syntax;
 
 use std::ffi::CStr;
 use std::time::Duration;
