@@ -60,12 +60,23 @@ impl<N: Nic> Sender<N> {
             self.put_inline(io, id, remote, data);
             return Ok(());
         }
+        let reservation = self.reserve_copy(io, id, data)?;
+        self.post_put(io, reservation, remote, data.len());
+        Ok(())
+    }
+
+    /// Admits a put, and copies its data into the buffer that it reserves.
+    #[inline(always)]
+    fn reserve_copy(
+        &mut self,
+        io: &mut Shared<N>,
+        id: EndpointId,
+        data: &[u8],
+    ) -> Result<Reservation, Refusal> {
         self.admit(io, id, Need::rdma(Rdma::Write, true))?;
         let buffer = self.buffers.take();
         data.copy_to(self.buffers.bytes(buffer, 0));
-        let reservation = self.reserve_admitted(io, id, buffer);
-        self.post_put(io, reservation, remote, data.len());
-        Ok(())
+        Ok(self.reserve_admitted(io, id, buffer))
     }
 
     /// Whether two copied puts of this length fit in one entry.
@@ -88,10 +99,7 @@ impl<N: Nic> Sender<N> {
         }
         if !self.try_join_put(id, remote, data) {
             self.seal_full(io, id);
-            self.admit(io, id, Need::rdma(Rdma::Write, true))?;
-            let buffer = self.buffers.take();
-            data.copy_to(self.buffers.bytes(buffer, 0));
-            let reservation = self.reserve_admitted(io, id, buffer);
+            let reservation = self.reserve_copy(io, id, data)?;
             self.open_with_put(io, reservation, remote, data.len());
         }
         Ok(true)
