@@ -155,15 +155,17 @@ impl<Q: DataPath> Nic for Port<Q> {
     }
 
     fn recover(&mut self, ended: impl FnMut(cq::Entry, Option<Gid>)) -> Result<bool, Error> {
-        let restarted = Port::recover(self, ended)?;
+        if !Port::recover(self, ended)? {
+            return Ok(false);
+        }
         let name = &self.device().info.name;
         let message = format!(
             "{name}: the device stopped the queue pair, which has been restarted; see the kernel log"
         );
-        if restarted && let Some(message) = self.warnings.admit(Topic::Device, message) {
+        if let Some(message) = self.warnings.admit(Topic::Device, message) {
             tracing::warn!("{message}");
         }
-        Ok(restarted)
+        Ok(true)
     }
 
     fn warn(&mut self, error: Error) {
