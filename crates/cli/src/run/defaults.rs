@@ -18,12 +18,15 @@ const MPI: [(&[&str], &str); 5] = [
 /// The NICs that one transfer is spread over: as many as share a PCI switch with a GPU.
 pub const MOST_RAILS: usize = 4;
 /// Settings that follow the number of NICs, each with UCP's default and our highest value.
-const RAILS: [(&[&str], usize, usize); 2] =
-    [(&["UCX_MAX_RNDV_RAILS"], 2, MOST_RAILS), (&["UCX_MAX_RMA_RAILS"], 1, MOST_RAILS)];
+const RAILS: [(&[&str], usize, usize); 2] = [
+    (&["UCX_MAX_RNDV_RAILS", "UCX_MAX_RNDV_LANES"], 2, MOST_RAILS),
+    (&["UCX_MAX_RMA_RAILS", "UCX_MAX_RMA_LANES"], 1, MOST_RAILS),
+];
 /// The plugin needs no help with this. UCP holds 64 domains, and 16 are left for shared memory, TCP and GPUs.
 const BUILTIN_DOMAINS: (&[&str], usize, usize) = (&["UCX_MAX_COMPONENT_MDS"], 16, 48);
 
 const MODULES: &str = "UCX_MODULES";
+const BUILTIN: &str = "UCX_SRD_BUILTIN";
 const TRANSPORTS: &str = "UCX_TLS";
 /// UCX's modules for verbs, and the one that would bring them in. The plugin needs none of them.
 const VERBS_MODULES: [&str; 3] = ["ib", "efa", "rdmacm"];
@@ -45,8 +48,11 @@ impl Job<'_> {
     /// that the user has chosen in any other way is left out.
     pub fn settings(&self) -> Result<Vec<(&'static str, OsString)>> {
         let wanted = self.wanted();
-        let for_ucx: Vec<&str> =
-            wanted.iter().map(|(names, _)| names[0]).filter(|name| name.starts_with("UCX_")).collect();
+        let names = wanted.iter().flat_map(|(names, _)| names.iter().copied());
+        let for_ucx: Vec<&str> = names
+            .chain(self.requires_plugin.then_some(BUILTIN))
+            .filter(|name| name.starts_with("UCX_"))
+            .collect();
         let mut choices = Choices::default();
         choices.read_open_mpi();
         choices.read_ucx(&for_ucx, self.words.first().map(|program| &**program));
@@ -78,6 +84,10 @@ impl Job<'_> {
 
 /// Refuses a choice of the user that would let the job run without the plugin.
 fn check_nothing_else(choices: &Choices) -> Result<()> {
+    ensure!(
+        !choices.get(BUILTIN).is_some_and(|value| value.trim().eq_ignore_ascii_case("keep")),
+        "{BUILTIN}=keep needs the built-in srd, which --require leaves out; drop one of the two"
+    );
     for (variable, others) in [(MODULES, &VERBS_MODULES[..]), (TRANSPORTS, &["tcp"])] {
         let Some(list) = choices.get(variable) else { continue };
         let (denies, entries) = list.strip_prefix('^').map_or((false, &*list), |denied| (true, denied));

@@ -32,7 +32,7 @@ enum Format {
     /// ENV instructions
     #[value(alias = "docker")]
     Dockerfile,
-    /// For /etc/ucx/ucx.conf; loads the plugin into UCX 1.22 and later
+    /// To append to a ucx.conf; loads the plugin into UCX 1.22 and later
     #[value(name = "ucx.conf")]
     UcxConf,
 }
@@ -57,7 +57,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     variables.extend(job.settings()?);
 
-    let mut lines = Vec::new();
+    // The file may end within a section that UCX skips on this CPU.
+    let mut lines = Vec::from_iter((options.format == Format::UcxConf).then(|| "[ucx-srd]".to_owned()));
     for (name, value) in &variables {
         let text = value.to_str().filter(|text| !text.contains(char::is_control));
         let text = text

@@ -49,7 +49,9 @@ fn a_ucx_conf_alone_loads_the_plugin() {
     std::os::unix::fs::symlink("libuct_srd.so", here.path("lib/libuct_srd.so.0")).unwrap();
     let listing = || expect(&mut unwrapped(&here, "ucx_info -d -t srd; ucx_info -c"), 0);
     assert!(!listing().contains("Component: srd"));
-    fs::write(here.path("ucx.conf"), expect(&mut here.command("env ucx.conf --nics 4"), 0)).unwrap();
+    // As UCX's own file does, this one ends in a section for some other CPU.
+    let printed = expect(&mut here.command("env ucx.conf --nics 4"), 0);
+    fs::write(here.path("ucx.conf"), format!("[other]\nCPU vendor=nobody\n{printed}")).unwrap();
     let listing = listing();
     assert!(listing.contains("Component: srd") && !listing.contains("UCX  WARN"), "{listing}");
     assert_has(&listing, "UCX_MAX_RNDV_RAILS=4");
@@ -85,8 +87,17 @@ fn a_job_that_requires_the_plugin_fails_without_it() {
         ("UCX_MODULES", "cma,cuda", 0),
         ("UCX_MODULES", "^efa", 1),
         ("UCX_MODULES", "all", 1),
+        ("UCX_SRD_BUILTIN", "keep", 1),
     ] {
         assert_has(&expect(here.command("env --require").env(name, value), code), value);
     }
     assert_eq!(environment(&mut here.command("run --require"))["UCX_MODULES"], "^ib,efa,rdmacm");
+}
+
+#[test]
+fn a_rail_limit_stays_under_its_other_name_too() {
+    let here = Installation::new();
+    fs::write(here.path("ucx.conf"), "UCX_MAX_RMA_LANES=2\n").unwrap();
+    let printed = expect(here.with_ucx("env --nics 4").env("UCX_MAX_RNDV_LANES", "1"), 0);
+    assert!(printed.contains("LD_PRELOAD") && !printed.contains("RAILS"), "{printed}");
 }
