@@ -39,7 +39,7 @@ enum State {
 
 struct Tables<H> {
     by_gid: FxHashMap<Gid, State>,
-    by_number: FxHashMap<u16, H>,
+    by_number: FxHashMap<u16, (Gid, H)>,
     /// The unused ones, by expiry.
     unused: BTreeSet<(Duration, [u8; 16])>,
     /// How many are being destroyed.
@@ -114,7 +114,7 @@ impl<H> HandleCache<H> {
         self.changed.notify_all();
         let (number, handle) = result?;
         tables.by_gid.insert(gid, State::Used { number, references: 1 });
-        tables.by_number.insert(number, handle);
+        tables.by_number.insert(number, (gid, handle));
         Ok(number)
     }
 
@@ -187,13 +187,12 @@ impl<H> HandleCache<H> {
 
     /// Shows `look` the handle that has `number`.
     pub fn inspect<T>(&self, number: u16, look: impl FnOnce(&H) -> T) -> Option<T> {
-        self.lock().by_number.get(&number).map(look)
+        self.lock().by_number.get(&number).map(|(_, handle)| look(handle))
     }
 
     /// The device that the handle with `number` is for.
     pub fn device_of(&self, number: u16) -> Option<Gid> {
-        let has_it = |state: &State| matches!(*state, State::Used { number: own, .. } | State::Unused { number: own, .. } if own == number);
-        self.lock().by_gid.iter().find(|(_, state)| has_it(state)).map(|(&gid, _)| gid)
+        self.lock().by_number.get(&number).map(|&(gid, _)| gid)
     }
 
     /// How many handles have given up their numbers. While this stays the same, so does a number's meaning.

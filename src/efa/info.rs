@@ -92,7 +92,7 @@ impl DeviceInfo {
             max_rdma: efa.max_rdma_size,
             standard_inline,
             max_inline: standard_inline.max(wide_inline),
-            // The first generation splits a completion queue into rings of which the library shows one.
+            // The first series splits a completion queue into rings of which the library shows one.
             direct_rings: library.has_direct_rings() && device.vendor_part_id != FIRST_SERIES,
             finite_retry: has(EFADV_DEVICE_ATTR_CAPS_RNR_RETRY),
             reports_senders: has(EFADV_DEVICE_ATTR_CAPS_CQ_WITH_SGID),
@@ -108,7 +108,7 @@ impl DeviceInfo {
         }
     }
 
-    /// The last digit of the PCI id: 0 for the first generation.
+    /// The last digit of the PCI id: 0 for EFA v1.
     pub fn series(&self) -> u8 {
         self.pci_id.wrapping_sub(FIRST_SERIES) as u8
     }
