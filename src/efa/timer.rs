@@ -61,7 +61,11 @@ impl Ticker {
         if self.quiet.get().0 != traffic {
             self.quiet.set((traffic, now));
         }
-        self.timer.set(now + (now.saturating_sub(self.quiet.get().1) / 2).clamp(SHORTEST_NAP, LONGEST_NAP));
+        let nap = (now.saturating_sub(self.quiet.get().1) / 2).max(SHORTEST_NAP);
+        // Idle interfaces tick together, so that many cost one wakeup.
+        let until_all_tick =
+            LONGEST_NAP - Duration::from_nanos((now.as_nanos() % LONGEST_NAP.as_nanos()) as u64);
+        self.timer.set(now + nap.min(until_all_tick));
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
