@@ -103,7 +103,7 @@ pub enum Unreachable {
     /// Another transport's address.
     #[error(
         "the peer's address is not from the srd plugin; if the peer runs UCX's built-in srd, load the plugin on \
-         every rank, or set UCX_SRD_BUILTIN=keep here"
+         every rank, or set UCX_SRD_BUILTIN=keep here, with a UCX that has the built-in"
     )]
     Foreign,
     /// Too few bytes.

@@ -55,6 +55,12 @@ pub unsafe fn displace(plugin: &'static Plugin) {
     }
 }
 
+/// Whether the plugin's UCX has loaded a built-in srd.
+pub fn has_srd(plugin: &Plugin) -> bool {
+    let displaced = DISPLACED.lock().unwrap_or_else(PoisonError::into_inner);
+    displaced.iter().any(|it| it.key.1 == SRD && std::ptr::eq(it.plugin, plugin))
+}
+
 unsafe extern "C" fn query_devices<const TRANSPORT: usize>(
     md: *mut Md,
     devices: *mut *mut DeviceResource,

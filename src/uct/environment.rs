@@ -6,7 +6,6 @@ use uct_abi::Host;
 use uct_abi::config::Key;
 
 use super::settings::syntax::{Number, Syntax};
-use crate::proto::address::Features;
 
 /// The default of `UCX_SEG_SIZE`.
 const UCP_SEGMENT: u32 = 8192;
@@ -89,11 +88,6 @@ impl Environment {
             room: host.release.domains_for_nics(),
             limits_domains: !of_ucp(c"MAX_COMPONENT_MDS").is_empty(),
         })
-    }
-
-    /// What peers are told of it.
-    pub fn features(&self) -> Features {
-        if self.keeps_built_in { Features::BUILT_IN } else { Features::empty() }
     }
 
     /// Whether the `ib` component may open the NICs too.

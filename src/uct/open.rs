@@ -98,7 +98,9 @@ impl Opening<'_> {
     ) -> Outcome<uct_iface_h> {
         let (device, identity) = (&self.domain.device, pair.identity());
         let capabilities = self.options.capabilities() & device.info.capabilities;
-        let mut features = self.domain.environment.features();
+        let mut features = Features::empty();
+        let keeps_built_in = self.domain.environment.keeps_built_in;
+        features.set(Features::BUILT_IN, keeps_built_in && super::built_in::has_srd(self.domain.plugin));
         // Where UCP emulates puts or gets, an atomic operation could pass one that waits for progress.
         features.set(Features::ATOMICS, self.options.background && capabilities.is_all());
         let address = Address {

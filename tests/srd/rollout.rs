@@ -148,8 +148,17 @@ fn with_keep_a_listener_connects_both_kinds_of_peer() {
 
 #[test]
 fn without_keep_a_refused_peer_is_warned_of_once() {
-    Setup::new().set("UCX_LOG_LEVEL", "warn").run(|| {
-        let peer = Stage::BuiltIn.on(1).spawn(|| {
+    expect_one_warning(Setup::new());
+}
+
+#[test]
+fn keep_hides_no_refusal_where_ucx_has_no_built_in() {
+    expect_one_warning(Setup::new().set("UCX_SRD_BUILTIN", "keep").set("UCX_MODULES", "^ib,efa,rdmacm"));
+}
+
+fn expect_one_warning(setup: Setup) {
+    setup.set("UCX_LOG_LEVEL", "warn").run(|| {
+        let peer = Stage::BuiltIn.on(1).set("UCX_MODULES", "all").spawn(|| {
             let (link, app) = (Link::parent(), app());
             let error = app.connect(&link.swap(app.address().unwrap()), ErrorMode::None).err().unwrap();
             assert_eq!(error.status(), Some(Status::UNREACHABLE));
