@@ -123,6 +123,16 @@ impl Device {
 }
 
 impl Region {
+    /// Registers the same memory once more, for all access.
+    ///
+    /// # Safety
+    /// As for [`Device::register`]. The memory is no dmabuf.
+    pub unsafe fn register_writable(&self) -> Result<Self, Error> {
+        let memory = Memory { address: self.address, length: self.length as usize, dmabuf: None };
+        // SAFETY: the caller's promise.
+        unsafe { self.device.register(memory, true, Capabilities::all()) }
+    }
+
     /// The key for a peer's RDMA.
     pub fn rkey(&self) -> u32 {
         self.rkey

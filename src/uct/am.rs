@@ -10,7 +10,7 @@ use uct_abi::wireup;
 use super::common::Common;
 use super::completion::token;
 use super::endpoint::Target;
-use super::md::Registration;
+use super::registration::Registration;
 use super::rma::{local_range, reject_count};
 use super::status::{Outcome, run};
 use super::{array, bytes};
@@ -251,7 +251,7 @@ unsafe fn send_pieces<Q: DataPath>(
                 continue;
             };
             ranges.push(range);
-            is_host.push((*piece.memh.cast::<Registration>()).region.is_host_memory());
+            is_host.push((*piece.memh.cast::<Registration>()).region().is_host_memory());
         }
     }
     match (&ranges[..], &is_host[..]) {

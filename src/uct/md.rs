@@ -2,8 +2,6 @@
 
 use std::ffi::{CStr, CString, c_char, c_uint, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashSet;
@@ -15,10 +13,10 @@ use super::completion::fire;
 use super::environment::Environment;
 use super::lent_keys::LentKeys;
 use super::plugin::Plugin;
+use super::registration::Registration;
 use super::status::{self, guard, run};
 use super::{c_name, log, rdma_core};
-use crate::efa::{Device, Error, Memory, Region};
-use crate::proto::address::Capabilities;
+use crate::efa::{Device, Error, Memory};
 use crate::rate_limit::{RateLimit, Topic};
 
 /// Bytes in a packed remote key.
@@ -44,16 +42,6 @@ pub struct Domain {
     errors: RateLimit,
     /// The handles of refused deregistrations. UCP drops such a handle, and other callers try again.
     refused: Mutex<FxHashSet<*mut Registration>>,
-}
-
-/// What a `uct_mem_h` points to.
-pub struct Registration {
-    pub region: Region,
-    /// It was registered for remote puts or gets.
-    remote: bool,
-    /// Its key has been packed for invalidation, or it is UCP's for rendezvous, which may invalidate
-    /// it before it has packed the key.
-    revocable: AtomicBool,
 }
 
 /// The name that `UCX_NET_DEVICES` takes for a device.
@@ -221,25 +209,10 @@ unsafe extern "C" fn mem_reg(
                 fd.map(|fd| (fd, offset)),
             )
         };
-        // UCP reuses a registration for any access, so each gets all that the pages allow.
+        let (memory, hidden) =
+            (Memory { address: address as u64, length, dmabuf }, flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0);
         // SAFETY: an application that registers memory with UCX lets the holders of its key reach it.
-        let register = |writable| unsafe {
-            domain.device.register(
-                Memory { address: address as u64, length, dmabuf },
-                writable,
-                Capabilities::all(),
-            )
-        };
-        let remote = flags & (UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET) != 0;
-        let hidden = flags & UCT_MD_MEM_FLAG_HIDE_ERRORS != 0;
-        // Rendezvous offers a send buffer to the peer by asking, quietly, for every kind of access.
-        let only_read = flags & (UCT_MD_MEM_ACCESS_LOCAL_WRITE | UCT_MD_MEM_ACCESS_REMOTE_PUT) == 0
-            || hidden && flags & UCT_MD_MEM_ACCESS_REMOTE_GET != 0;
-        let region = register(true).or_else(|error| match error.problem.errno() {
-            Some(libc::EFAULT) if only_read => register(false),
-            _ => Err(error),
-        });
-        let region = region.map_err(|error| {
+        let registration = unsafe { Registration::new(domain, memory, flags) }.map_err(|error| {
             log::limited(
                 &domain.errors,
                 Topic::Registration,
@@ -249,11 +222,7 @@ unsafe extern "C" fn mem_reg(
             status::of_problem(&error.problem)
         })?;
         // SAFETY: UCX passes an output.
-        unsafe {
-            *memh =
-                Box::into_raw(Box::new(Registration { region, remote, revocable: AtomicBool::new(hidden) }))
-                    .cast()
-        };
+        unsafe { *memh = Box::into_raw(Box::new(registration)).cast() };
         Ok(UCS_OK)
     })
 }
@@ -267,16 +236,13 @@ unsafe extern "C" fn mem_dereg(md: *mut Md, params: *const DeregParams) -> ucs_s
         let has = |field| (*params).field_mask & field != 0;
         let handle = has(DeregParams::MEMH).then(|| (*params).memh.cast::<Registration>());
         let handle = handle.filter(|pointer| !pointer.is_null()).ok_or(UCS_ERR_INVALID_PARAM)?;
-        if let Some(key) = (*handle).region.local_key() {
-            Domain::of(md).lent_keys.wait_for(key);
-        }
-        (*handle).region.revoke();
+        (*handle).revoke(Domain::of(md));
         let mut completion = None;
         if has(DeregParams::FLAGS) && (*params).flags & DeregParams::FLAG_INVALIDATE != 0 {
             completion = has(DeregParams::COMPLETION).then(|| (*params).comp).filter(|comp| !comp.is_null());
-            if completion.is_none() || !(*handle).revocable.load(Relaxed) {
+            if completion.is_none() || !(*handle).is_revocable() {
                 Domain::of(md).refused().insert(handle);
-                return Err(if (*handle).remote { UCS_ERR_INVALID_PARAM } else { UCS_ERR_UNSUPPORTED });
+                return Err(if (*handle).is_remote() { UCS_ERR_INVALID_PARAM } else { UCS_ERR_UNSUPPORTED });
             }
         }
         Domain::of(md).refused().remove(&handle);
@@ -304,8 +270,8 @@ unsafe extern "C" fn mkey_pack(
         if flags & PackParams::FLAG_EXPORT != 0 {
             return Err(UCS_ERR_UNSUPPORTED);
         }
-        registration.revocable.fetch_or(flags & PackParams::FLAG_INVALIDATE_RMA != 0, Relaxed);
-        packed.cast::<[u8; PACKED_KEY_LEN]>().write(registration.region.rkey().to_le_bytes());
+        let key = registration.pack(flags & PackParams::FLAG_INVALIDATE_RMA != 0);
+        packed.cast::<[u8; PACKED_KEY_LEN]>().write(key.to_le_bytes());
         Ok(UCS_OK)
     })
 }

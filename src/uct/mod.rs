@@ -36,6 +36,7 @@ mod published;
 mod rdma_core;
 mod reach;
 mod refusal;
+mod registration;
 mod rma;
 mod settings;
 mod status;

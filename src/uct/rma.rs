@@ -1,6 +1,7 @@
 //! Put and get.
 
 use std::ffi::{c_uint, c_void};
+use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use efa_io::sq::Buffer;
@@ -12,10 +13,10 @@ use super::am::piece_length;
 use super::common::Common;
 use super::completion::token;
 use super::endpoint::Target;
-use super::md::Registration;
+use super::registration::Registration;
 use super::status::{Outcome, run};
 use super::{array, bytes};
-use crate::efa::DataPath;
+use crate::efa::{DataPath, Region};
 use crate::proto::{Fetch, MAX_SCATTER, Transfer};
 
 #[inline(always)]
@@ -65,36 +66,39 @@ unsafe fn registered(
     common.check_length(operation, length, limit)?;
     // SAFETY: the caller's promise.
     let registration = unsafe { memh.cast::<Registration>().as_ref() };
-    let region = registration.map(|it| &it.region).filter(|region| !is_written || region.is_writable());
+    let region = registration.map(Registration::region).filter(|region| !is_written || region.is_writable());
     let range = region.and_then(|region| region.range(start as u64, length as u32));
-    range.map(Some).ok_or_else(|| reject_range(common, operation, start, length, registration))
+    range.map_or_else(|| registered_anew(common, operation, start, length, registration), Ok).map(Some)
 }
 
+/// The range if its memory has become writable since it was registered, and otherwise what is wrong with it.
 #[cold]
 #[inline(never)]
-fn reject_range(
+fn registered_anew(
     common: &Common,
     operation: &str,
     start: *mut c_void,
     length: usize,
     registration: Option<&Registration>,
-) -> ucs_status_t {
+) -> Outcome<Buffer> {
+    let range = |region: &Region| region.range(start as u64, length as u32);
     let problem = match registration {
-        Some(registration) if registration.region.range(start as u64, length as u32).is_some() => {
-            let message = format_args!(
-                "the {length} bytes at {start:p} of {operation} are registered read-only; read into writable memory"
-            );
-            return common.reject(UCS_ERR_INVALID_PARAM, message);
+        Some(registration) if range(registration.region()).is_some() => {
+            if let Some(range) = registration.writable().and_then(range) {
+                return Ok(range);
+            }
+            "are registered read-only; read into writable memory".into()
         }
         Some(registration) => {
-            let bounds = registration.region.bounds();
-            format!("are outside their registered region, {:#x} to {:#x}", bounds.start, bounds.end)
+            let Range { start, end } = registration.region().bounds();
+            format!("are outside their registered region, {start:#x} to {end:#x}; register the whole range")
         }
-        None => "have no memory handle".into(),
+        None => "have no memory handle; register the whole range".into(),
     };
-    let message =
-        format_args!("the {length} bytes at {start:p} of {operation} {problem}; register the whole range");
-    common.reject(UCS_ERR_INVALID_PARAM, message)
+    Err(common.reject(
+        UCS_ERR_INVALID_PARAM,
+        format_args!("the {length} bytes at {start:p} of {operation} {problem}"),
+    ))
 }
 
 #[cold]

@@ -6,13 +6,17 @@ use std::os::fd::AsFd;
 
 const SIZE: usize = 1 << 20;
 
+fn protect(buffer: &Buffer, access: libc::c_int) {
+    // SAFETY: the buffer is a mapping of its own, which nothing writes while it is read-only.
+    assert_eq!(unsafe { libc::mprotect(buffer.as_ptr().cast(), SIZE, access) }, 0);
+}
+
 /// A constant, and a file that is mapped read-only.
 fn read_only_buffers() -> [Buffer; 2] {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&pattern(1, SIZE)).unwrap();
     [patterned(1, SIZE), Buffer::inaccessible(file.as_fd(), SIZE)].map(|buffer| {
-        // SAFETY: the buffer is a mapping of its own, which nothing writes from here on.
-        assert_eq!(unsafe { libc::mprotect(buffer.as_ptr().cast(), SIZE, libc::PROT_READ) }, 0);
+        protect(&buffer, libc::PROT_READ);
         buffer
     })
 }
@@ -47,10 +51,48 @@ fn a_read_only_buffer_is_sent_at_every_size() {
 }
 
 #[test]
+fn a_read_only_buffer_that_ucp_has_cached_is_put_over_further_nics() {
+    let setup = Setup::hosts(2).fabric(|config| config.hosts.iter_mut().for_each(|host| host.nics = 4));
+    setup.set("UCX_MAX_RMA_RAILS", "4").run(|| {
+        let (a, b, [source, _]) = (App::new(), App::new(), read_only_buffers());
+        let (ep, window) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), b.map(&Buffer::new(SIZE)));
+        let (sink, rkey) = (Buffer::new(SIZE), ep.unpack(&window.pack().unwrap()).unwrap());
+        // The eager send widens the rendezvous's registration, with its flags, and on one NIC alone.
+        let half = SIZE / 2;
+        for range in [0..half, half - 8000..half + 8000] {
+            [b.tag_recv(sink.all(), 1, !0), ep.tag_send(source.span(range), 1)]
+                .into_iter()
+                .for_each(complete);
+        }
+        [ep.put(source.span(0..half), window.buffer().address(), &rkey), ep.flush()]
+            .into_iter()
+            .for_each(complete);
+        expect_bytes(&window.buffer().read(0..half), &pattern(1, SIZE)[..half]);
+    });
+}
+
+#[test]
+fn a_buffer_that_was_sent_read_only_receives_once_it_is_writable() {
+    for scheme in ["auto", "put_zcopy"] {
+        one_nic().set("UCX_RNDV_SCHEME", scheme).run(|| {
+            let (a, b, [buffer, _]) = (App::new(), App::new(), read_only_buffers());
+            let [there, back] = [(&a, &b), (&b, &a)]
+                .map(|(from, to)| from.connect_to(&to.address().unwrap(), ErrorMode::None));
+            let other = Buffer::new(SIZE);
+            [b.tag_recv(other.all(), 1, !0), there.tag_send(buffer.all(), 1)].into_iter().for_each(complete);
+            protect(&buffer, libc::PROT_READ | libc::PROT_WRITE);
+            other.write(0, &pattern(2, SIZE));
+            [a.tag_recv(buffer.all(), 1, !0), back.tag_send(other.all(), 1)].into_iter().for_each(complete);
+            expect_bytes(&buffer.to_vec(), &pattern(2, SIZE));
+        });
+    }
+}
+
+#[test]
 fn a_put_or_get_into_a_read_only_region_fails_and_changes_nothing() {
     Setup::new().on_both_paths(|| {
         let (rig, [constant, _]) = (Rig::new(SIZE), read_only_buffers());
-        assert!(rig.b.md().register(&constant).is_err());
+        assert!(rig.b.md().register_with(&constant, sys::UCT_MD_MEM_ACCESS_ALL, None).is_err());
         expect_log(&["efa_1", "writable"]);
         // As UCP's rendezvous asks.
         let flags = sys::UCT_MD_MEM_ACCESS_RMA | sys::UCT_MD_MEM_FLAG_HIDE_ERRORS;
