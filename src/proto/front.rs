@@ -135,11 +135,14 @@ impl<N: Nic> Core<N> {
         self.receiver.message_bytes(message)
     }
 
+    /// Whether a peer's atomic operation has come since the last call.
+    pub fn take_had_atomic(&mut self) -> bool {
+        self.receiver.take_had_atomic()
+    }
+
     forward! { receiver:
         /// Takes back a buffer that the host has kept.
         fn release(buffer: RxBuffer);
-        /// Asks for another progress call, if a peer's atomic operation has come so lately that more are likely.
-        fn watch_for_atomics() -> bool;
         /// Probes every sender, to win back the address handles of those that are gone.
         fn probe_all();
     }

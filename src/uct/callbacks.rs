@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
+use uct_abi::activation;
 use uct_abi::layout::BaseIface;
 use uct_abi::sys::*;
 
@@ -16,6 +17,21 @@ use crate::proto::{self, Core, Dispatched, Failure, Fetched, Message, Prior, Sta
 
 /// The function that unpacks a buffered read.
 pub type Unpack = unsafe extern "C" fn(*mut c_void, *const c_void, usize);
+
+impl<Q: DataPath> Inside<'_, Q> {
+    /// Has UCP poll an interface that serves atomics, as the messages of its own emulation would.
+    #[inline(never)]
+    pub fn activate_for_atomics(&self) {
+        if self.with_core(Core::take_had_atomic) && self.common().caller.is_ucp_with_atomics() {
+            let mut payload = activation::PAYLOAD;
+            // SAFETY: the base is constructed, and this is a whole message for the handler that UCP has set.
+            unsafe {
+                let handler = (*self.common().base.get().cast::<BaseIface>()).am[usize::from(activation::ID)];
+                (handler.cb)(handler.arg, (&raw mut payload).cast(), size_of_val(&payload), 0);
+            }
+        }
+    }
+}
 
 impl<Q: DataPath> proto::Host for Inside<'_, Q> {
     type Nic = Port<Q>;

@@ -11,8 +11,8 @@ use super::environment::Environment;
 pub struct Caller {
     pub is_ucp: bool,
     shares_memory: bool,
-    /// It is a UCP that may put, and so makes RMA lanes.
-    puts: bool,
+    /// What it has named of `UCT_IFACE_FEATURE_*`.
+    features: u64,
     ucp_segment: usize,
     watches_peers: AtomicBool,
 }
@@ -25,7 +25,7 @@ impl Caller {
         Self {
             is_ucp,
             shares_memory: is_ucp && environment.shares_memory,
-            puts: features.is_some_and(|features| features & u64::from(UCT_IFACE_FEATURE_PUT) != 0),
+            features: features.unwrap_or(0),
             ucp_segment: environment.ucp_segment,
             watches_peers: AtomicBool::new(false),
         }
@@ -39,9 +39,17 @@ impl Caller {
     }
 
     /// Whether to offer atomics, which likewise take UCP's first lane that has them. Shared memory is
-    /// ahead only where it already has RMA lanes.
+    /// ahead only where it already has RMA lanes, which a UCP that puts usually does.
     pub fn gets_atomics(&self) -> bool {
-        !self.shares_memory || self.puts
+        !self.shares_memory || self.names(UCT_IFACE_FEATURE_PUT)
+    }
+
+    pub fn is_ucp_with_atomics(&self) -> bool {
+        self.names(UCT_IFACE_FEATURE_AMO32 | UCT_IFACE_FEATURE_AMO64)
+    }
+
+    fn names(&self, features: u32) -> bool {
+        self.features & u64::from(features) != 0
     }
 
     /// The `max_bcopy` to offer for messages of up to `longest` bytes. UCP allows an active message a header

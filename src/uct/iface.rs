@@ -83,13 +83,10 @@ extern "C" fn progress_busy<Q: DataPath>(inside: Inside<'_, Q>) -> c_uint {
             inside.empty_inbox();
         }
         let count = proto::progress(&inside);
-        // UCP enables progress only on an interface that has had a message. It polls any other for as long as
-        // that reports work, and after that takes an interrupt for each atomic.
         if common.progress_flags.load(Relaxed) == 0 {
-            count.max(inside.with_core(Core::watch_for_atomics).into())
-        } else {
-            count
+            inside.activate_for_atomics();
         }
+        count
     });
     common.progressing.set(false);
     count

@@ -234,3 +234,22 @@ fn they_agree_with_the_targets_own_and_stay_in_shared_memory_within_a_host() {
         });
     }
 }
+
+#[test]
+fn a_target_that_has_sent_nothing_is_polled_and_its_progress_runs_dry() {
+    Setup::new().set("UCX_ADAPTIVE_PROGRESS", "y").on_both_paths(|| {
+        let [a, b] = [(); 2].map(|()| App::with(FEATURES | AMO));
+        let (ep, window) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), b.map(&Buffer::new(8)));
+        let (rkey, result) = (ep.unpack(&window.pack().unwrap()).unwrap(), Buffer::new(8));
+        let counted = traffic(|| {
+            for _ in 0..200 {
+                complete(ep.atomic(ADD_ONE, window.buffer().address(), &rkey, Some(&result)));
+                drain_device();
+                // A lock's holder drains progress like this, while others spin on the lock.
+                assert!((0..10).any(|_| b.progress() == 0), "progress reports work without end");
+            }
+        });
+        assert_eq!(word(&result, 0, 8), 199);
+        assert!(counted.events < 50, "each atomic takes an interrupt: {counted:?}");
+    });
+}

@@ -4,6 +4,7 @@
 //! private types, and a [`Host`] is one copy of UCX in the process: its release, its functions, and
 //! the tables in the shape that it expects.
 
+pub mod activation;
 pub mod config;
 mod host;
 pub mod layout;

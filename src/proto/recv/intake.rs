@@ -118,9 +118,8 @@ impl<N: Nic> Receiver<N> {
         Answer::parse(self.buffers.payload(completion)?).filter(|(_, to)| to.qkey == self.own_qkey)
     }
 
-    #[inline(never)]
-    pub fn watch_for_atomics(&mut self, io: &mut Shared<N>) -> bool {
-        self.peers.watch_for_atomics(io)
+    pub fn take_had_atomic(&mut self) -> bool {
+        self.peers.take_had_atomic()
     }
 
     /// Ends the delivery of a message that was taken in place.

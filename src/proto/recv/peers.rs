@@ -23,15 +23,6 @@ use crate::proto::wire::QKEYS;
 const DISCARD_DELAY: Duration = Duration::from_secs(1);
 /// Pause before a reply that did not get through is tried again.
 const REPLY_DELAY: Duration = Duration::from_millis(5);
-/// How long after an atomic operation another is expected.
-const ATOMIC_WATCH: Duration = Duration::from_micros(200);
-
-#[derive(Clone, Copy)]
-enum LastAtomic {
-    JustNow,
-    Before(Duration),
-    LongAgo,
-}
 
 /// Whether the sender of a stream that gives up its address handle can come back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,7 +39,8 @@ pub struct Peers<N: Nic> {
     discarded: Vec<Packet>,
     /// Streams whose held packets may wait for ever, and so should leave their buffers.
     silenced: Vec<StreamId>,
-    last_atomic: LastAtomic,
+    /// An atomic operation has come since the host last asked.
+    has_had_atomic: bool,
 }
 
 impl<N: Nic> Peers<N> {
@@ -58,7 +50,7 @@ impl<N: Nic> Peers<N> {
             replies: Replies::new(own),
             discarded: Vec::new(),
             silenced: Vec::new(),
-            last_atomic: LastAtomic::LongAgo,
+            has_had_atomic: false,
         }
     }
 
@@ -171,7 +163,7 @@ impl<N: Nic> Peers<N> {
         let answers = self.streams[id].answers();
         let is_first = !answers.has_unsent();
         answers.push(outcome, fetches);
-        self.last_atomic = LastAtomic::JustNow;
+        self.has_had_atomic = true;
         if is_first && fetches {
             self.send_answers(io, id);
         } else if is_first {
@@ -179,17 +171,8 @@ impl<N: Nic> Peers<N> {
         }
     }
 
-    pub fn watch_for_atomics(&mut self, io: &mut Shared<N>) -> bool {
-        self.last_atomic = match self.last_atomic {
-            LastAtomic::JustNow => LastAtomic::Before(io.nic.now()),
-            LastAtomic::Before(time) if io.nic.now() < time + ATOMIC_WATCH => LastAtomic::Before(time),
-            _ => LastAtomic::LongAgo,
-        };
-        let watches = !matches!(self.last_atomic, LastAtomic::LongAgo);
-        if watches {
-            io.agenda.wake();
-        }
-        watches
+    pub fn take_had_atomic(&mut self) -> bool {
+        std::mem::take(&mut self.has_had_atomic)
     }
 
     /// Sends its answers to atomic operations, and returns as [`Self::send_reply`].
