@@ -11,12 +11,13 @@ use super::address::Address;
 use super::agenda::Agenda;
 use super::atomic::Atomic;
 use super::ids::{EndpointId, Token};
+use super::keys::KeyView;
 use super::nic::{Nic, Queue};
 use super::recv::{Message, Receiver, RxBuffer};
 use super::send::{Fetch, Fetched, Flushed, Framed, Refusal, Reservation, Sender, Transfer};
 use super::settings::Settings;
 use super::shared::Shared;
-use super::slots::{SlotView, Slots};
+use super::slots::Slots;
 
 /// The protocol state of one interface.
 pub struct Core<N: Nic> {
@@ -69,8 +70,8 @@ impl<N: Nic> Core<N> {
     }
 
     /// Lets another thread find out which of the host's keys are in use, while the core stays where it is.
-    pub fn slot_view(&self) -> SlotView {
-        self.shared.slots.view()
+    pub fn key_view(&self) -> KeyView {
+        KeyView { slots: self.shared.slots.view(), waiting: self.sender.waiting_keys().clone() }
     }
 
     /// Whether a progress call has anything to look at.

@@ -14,6 +14,7 @@ pub mod atomic;
 mod fault;
 mod front;
 mod ids;
+mod keys;
 mod nic;
 mod pool;
 mod progress;
@@ -31,12 +32,12 @@ pub mod wire;
 pub use self::fault::{Cause, Error, Failure, Status};
 pub use self::front::Core;
 pub use self::ids::{EndpointId, Token};
+pub use self::keys::KeyView;
 pub use self::nic::{AddressHandle, Nic, Pool, Queue, Registered};
 pub use self::progress::{Host, destroy_endpoint, progress};
 pub use self::recv::{Message, RxBuffer};
 pub use self::send::{Dispatched, Fetch, Fetched, Flushed, Framed, Prior, Refusal, Reservation, Transfer};
 pub use self::settings::{Growth, Settings};
-pub use self::slots::SlotView;
 
 /// Most transfers in one scatter-gather operation.
 pub const MAX_SCATTER: usize = 64;

@@ -29,7 +29,7 @@ const LENT: u32 = 1 << 31;
 
 /// Where the slots lie, for a thread that cannot borrow them but can have memory copied.
 #[derive(Clone, Copy, Debug)]
-pub struct SlotView {
+pub(super) struct SlotView {
     depth: usize,
     /// The addresses of the count of free slots, and of the first slot's link.
     free: usize,

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::published::copy_from;
 use crate::efa::Alarm;
-use crate::proto::SlotView;
+use crate::proto::KeyView;
 
 /// The longest wait, since a dead peer or a stalled one can keep a request for much longer.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -24,7 +24,7 @@ pub struct LentKeys(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    interfaces: Slab<(SlotView, Option<Arc<Alarm>>)>,
+    interfaces: Slab<(KeyView, Option<Arc<Alarm>>)>,
     gave_up: Option<Instant>,
 }
 
@@ -37,11 +37,11 @@ impl LentKeys {
     }
 
     /// `alarm` brings the background thread to the interface, if it has one.
-    pub fn add(self: &Arc<Self>, slots: SlotView, alarm: Option<Arc<Alarm>>) -> Borrower {
-        Borrower(self.clone(), self.lock().interfaces.insert((slots, alarm)))
+    pub fn add(self: &Arc<Self>, keys: KeyView, alarm: Option<Arc<Alarm>>) -> Borrower {
+        Borrower(self.clone(), self.lock().interfaces.insert((keys, alarm)))
     }
 
-    /// Waits until no slot names `key`. That takes someone who polls: an owner, or the background thread.
+    /// Waits until no request names `key`. That takes someone who polls: an owner, or the background thread.
     pub fn wait_for(&self, key: u32) {
         let start = Instant::now();
         let mut state = self.lock();

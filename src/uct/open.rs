@@ -192,7 +192,7 @@ impl Opening<'_> {
             (*iface)
                 .common
                 .borrower
-                .get_or_init(|| domain.lent_keys.add((*(*iface).core()).slot_view(), alarm));
+                .get_or_init(|| domain.lent_keys.add((*(*iface).core()).key_view(), alarm));
             if let Err(error) = (*iface).enrol() {
                 drop(Box::from_raw(iface));
                 return Err(status::logged(

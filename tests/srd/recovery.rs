@@ -292,6 +292,22 @@ fn memory_that_is_deregistered_in_flight_keeps_its_key_until_the_device_is_done(
 }
 
 #[test]
+fn deregistration_also_waits_for_a_message_that_its_receiver_has_refused() {
+    Setup::new().on_both_paths(|| {
+        let (rig, buffer, done) = (Rig::new(8), patterned(5, 1024), Completion::default());
+        let (region, stall) = (rig.a.md().register(&buffer).unwrap(), disturb(Fault::not_ready()));
+        post(|| rig.ep.am_zcopy(PLAIN, &[], &[region.iov(0..1024)], Some(&done)));
+        until("it has been tried again", || rig.a.counter("retries") > 5);
+        // It is parked now, and holds no slot.
+        settle();
+        drop(stall);
+        drop(region);
+        assert_eq!(finish(&done), Status::OK);
+        expect_bytes(&rig.b.receive(1)[0], &buffer.to_vec());
+    });
+}
+
+#[test]
 fn deregistration_gives_up_on_a_request_that_never_ends_and_the_rest_goes_on() {
     Setup::new().choose(Choices { deregistration: Deregistration::Stops, ..Choices::KIND }).run(|| {
         let rig = Rig::new(8);

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use efa_io::wqe::{Data, Wqe};
+
 use super::ledger::Ledger;
 use crate::proto::agenda::{Backoff, Timer};
 use crate::proto::ids::ConnectionId;
@@ -14,6 +16,16 @@ use crate::proto::shared::Shared;
 pub struct Waiting<E> {
     pub entry: E,
     pub request: Request,
+}
+
+impl<E: Wqe> Waiting<E> {
+    /// The key of the host's memory, if it names any.
+    pub fn lent_key(&self) -> Option<u32> {
+        match self.entry.decode().2 {
+            Data::Buffers([.., last]) if self.request.zero_copy => Some(last.key),
+            _ => None,
+        }
+    }
 }
 
 /// A packet that waits for another try. It holds no send buffer, so it costs only what it carries.
@@ -68,17 +80,21 @@ impl<N: Nic> Backlog<N> {
         self.parked.get(index).map(|parked| parked.packet)
     }
 
-    /// Changes the request of a parked packet, or puts another in its place.
-    pub fn amend(&mut self, index: usize, request: Request, stand_in: Option<Parked<Entry<N>>>) {
-        match stand_in {
-            Some(stand_in) => self.parked[index] = stand_in,
-            None => self.parked[index].packet.request = request,
-        }
+    /// Changes the request of a parked packet.
+    pub fn amend(&mut self, index: usize, request: Request) {
+        self.parked[index].packet.request = request;
+    }
+
+    /// Puts another packet in the place of a parked one.
+    pub fn replace(&mut self, io: &Shared<N>, ledger: &mut Ledger, index: usize, stand_in: Parked<Entry<N>>) {
+        ledger.add_waiting(&io.counters, stand_in.packet.lent_key());
+        let replaced = std::mem::replace(&mut self.parked[index], stand_in);
+        ledger.remove_waiting(&io.counters, replaced.packet.lent_key());
     }
 
     pub fn park(&mut self, io: &mut Shared<N>, ledger: &mut Ledger, packet: Parked<Entry<N>>, why: Setback) {
+        ledger.add_waiting(&io.counters, packet.packet.lent_key());
         self.parked.push_back(packet);
-        ledger.count_waiting(&io.counters, 1);
         if why == Setback::NotReady {
             self.back_off(io);
         } else {
@@ -98,7 +114,7 @@ impl<N: Nic> Backlog<N> {
 
     pub fn unpark(&mut self, io: &mut Shared<N>, ledger: &mut Ledger) -> Option<Parked<Entry<N>>> {
         let packet = self.parked.pop_front()?;
-        ledger.count_waiting(&io.counters, -1);
+        ledger.remove_waiting(&io.counters, packet.packet.lent_key());
         self.allowance = self.allowance.saturating_sub(1);
         if self.parked.is_empty() {
             (self.parked, self.allowance) = Default::default();
@@ -128,11 +144,11 @@ impl<N: Nic> Backlog<N> {
 
     pub fn push_overflow(&mut self, io: &Shared<N>, ledger: &mut Ledger, transfer: Waiting<Entry<N>>) {
         self.overflow.push_back(transfer);
-        ledger.count_waiting(&io.counters, 1);
+        ledger.add_waiting(&io.counters, transfer.lent_key());
     }
 
     pub fn pop_overflow(&mut self, io: &Shared<N>, ledger: &mut Ledger) -> Option<Waiting<Entry<N>>> {
-        self.overflow.pop_front().inspect(|_| ledger.count_waiting(&io.counters, -1))
+        self.overflow.pop_front().inspect(|transfer| ledger.remove_waiting(&io.counters, transfer.lent_key()))
     }
 
     #[cfg(test)]

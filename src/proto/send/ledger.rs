@@ -3,12 +3,14 @@
 use srd_counters::Counters;
 
 use crate::proto::ids::ConnectionId;
+use crate::proto::keys::WaitingKeys;
 use crate::proto::request::{Claim, Request, Track};
 
 #[derive(Default)]
 pub struct Ledger {
     /// Requests in backlogs.
     waiting: usize,
+    waiting_keys: WaitingKeys,
     /// Requests, there or in slots, that nobody waits for.
     unclaimed: usize,
     /// Atomic operations whose answer an endpoint waits for.
@@ -25,10 +27,21 @@ impl Ledger {
         self.waiting > 0
     }
 
-    /// For backlogs alone.
-    pub(super) fn count_waiting(&mut self, counters: &Counters, change: isize) {
-        self.waiting = self.waiting.wrapping_add_signed(change);
-        counters.backlog.add(change as i64);
+    pub(in crate::proto) fn waiting_keys(&self) -> &WaitingKeys {
+        &self.waiting_keys
+    }
+
+    /// For backlogs alone. `key` is that of the host's memory, if the request names any.
+    pub(super) fn add_waiting(&mut self, counters: &Counters, key: Option<u32>) {
+        self.waiting += 1;
+        counters.backlog.add(1);
+        key.into_iter().for_each(|key| self.waiting_keys.add(key));
+    }
+
+    pub(super) fn remove_waiting(&mut self, counters: &Counters, key: Option<u32>) {
+        self.waiting -= 1;
+        counters.backlog.add(-1);
+        key.into_iter().for_each(|key| self.waiting_keys.remove(key));
     }
 
     #[inline(always)]

@@ -166,8 +166,10 @@ impl<N: Nic> Sender<N> {
             }
             self.orphan(io, &mut packet.request, parting);
             let stand_in = packet.request.zero_copy.then(|| self.without_memory(packet));
-            self.connections[connection]
-                .change_backlog(|backlog| backlog.amend(index, packet.request, stand_in));
+            self.connections[connection].change_backlog(|backlog| match stand_in {
+                Some(stand_in) => backlog.replace(io, &mut self.ledger, index, stand_in),
+                None => backlog.amend(index, packet.request),
+            });
         }
     }
 

@@ -37,6 +37,8 @@ impl<N: Nic> Sender<N> {
         let mut requests = io.slots.checked_requests();
         let in_slots = requests.len();
         requests.extend(self.connections.iter().flat_map(|connection| connection.backlog().requests()));
+        let lenders = requests[in_slots..].iter().filter(|request| request.zero_copy);
+        assert_eq!(self.ledger.waiting_keys().count(), lenders.count());
         let count = |test: &dyn Fn(&Request) -> bool| requests.iter().filter(|request| test(request)).count();
         let atomics: Vec<_> =
             self.connections.iter().flat_map(|it| it.awaited_atomics()).map(|it| it.endpoint).collect();

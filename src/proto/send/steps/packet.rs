@@ -184,11 +184,8 @@ pub(super) fn post_built<N: Nic>(
 ) {
     let (slot, kept) = io.slots.take(built.request);
     *kept = built.entry;
-    let data = built.entry.decode().2;
-    if let (true, Data::Buffers([.., last])) = (built.request.zero_copy, data) {
-        io.slots.lend(slot, last.key);
-    }
-    let inline = matches!(data, Data::Inline(_));
+    built.lent_key().into_iter().for_each(|key| io.slots.lend(slot, key));
+    let inline = matches!(built.entry.decode().2, Data::Inline(_));
     io.post(&built.entry, slot, Tally { cargo, inline, bytes }, doorbell);
 }
 

@@ -8,9 +8,10 @@ use srd_counters::Cargo;
 use super::packet::{cargo, post_built};
 use crate::proto::fault::Cause;
 use crate::proto::ids::{ConnectionId, EndpointId};
+use crate::proto::keys::WaitingKeys;
 use crate::proto::nic::Nic;
 use crate::proto::send::Sender;
-use crate::proto::send::connection::Phase;
+use crate::proto::send::connection::{Phase, Vigil};
 use crate::proto::shared::{Doorbell, Shared};
 use crate::proto::wire::Kind;
 
@@ -122,6 +123,10 @@ impl<N: Nic> Sender<N> {
 
     pub fn has_backlog(&self) -> bool {
         self.ledger.has_waiting()
+    }
+
+    pub fn waiting_keys(&self) -> &WaitingKeys {
+        self.ledger.waiting_keys()
     }
 
     pub fn handle_retry_timer(&mut self, io: &mut Shared<N>, id: ConnectionId) {
