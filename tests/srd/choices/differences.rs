@@ -159,6 +159,12 @@ pub const PROTOCOLS: &[ForProtocols] = &[
                 && eager_as_a_tag
         },
     ),
+    ("UCP sends a small put on one rail however many it has, and copied, others can join it.", |it| {
+        it.operation.starts_with("put")
+            && it.built_in.transports.len() > 1
+            && it.size <= 4096
+            && it.plugin.method == Copy
+    }),
     ("A short put needs no request, and a wide entry holds it inline.", |it| {
         it.operation.starts_with("put") && it.on_srd() && it.size <= 1024 && it.plugin.method == Short
     }),

@@ -11,7 +11,8 @@ use observe::*;
 use std::collections::BTreeSet;
 
 /// Unset, and the lists that the docs give.
-const TRANSPORTS: [Option<&str>; 4] = [None, Some("srd"), Some("srd,sm,self"), Some("srd,tcp")];
+const TRANSPORTS: [Option<&str>; 6] =
+    [None, Some("srd"), Some("srd,self"), Some("srd,sm,self"), Some("srd,tcp"), Some("^tcp")];
 const SENDS: [&str; 3] = ["tag_send", "tag_send(fast-completion)", "tag_send(multi)"];
 
 fn job(transports: Option<&str>, profile: Profile, nics: usize, between_hosts: bool, ranks: &[u32]) -> Job {
@@ -102,7 +103,14 @@ fn compare(endpoint: Endpoint<'_>, built_in: &Choices, plugin: &Choices) -> Vec<
 
 #[test]
 fn between_hosts_every_difference_is_chosen() {
-    check_jobs(true, &[(None, Profile::V2, 1, &[1, 4, 96]), (Some("srd"), Profile::V4, 4, &[1])]);
+    check_jobs(
+        true,
+        &[
+            (None, Profile::V2, 1, &[1, 4, 96]),
+            (Some("srd"), Profile::V4, 4, &[1]),
+            (Some("^tcp"), Profile::V2, 4, &[1]),
+        ],
+    );
 }
 
 #[test]

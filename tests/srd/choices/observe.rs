@@ -134,6 +134,10 @@ pub fn observe(job: &Job, with_plugin: bool) -> Vec<Choices> {
         Setup::hosts(2).profile(job.profile).set("UCX_IB_RX_QUEUE_LEN", "64").set("UCX_PROTO_INFO", "y");
     let setup = setup.fabric(|config| config.hosts.iter_mut().for_each(|host| host.nics = job.nics));
     let setup = setup.set("UCX_WARN_UNUSED_ENV_VARS", "n").set("UCX_LOG_LEVEL", "warn");
+    // This list comes from `ucx-srd run --require`, which also raises the rails.
+    let rails = ["UCX_MAX_RNDV_RAILS", "UCX_MAX_RMA_RAILS"].into_iter();
+    let rails = rails.filter(|_| job.transports.as_deref() == Some("^tcp"));
+    let setup = rails.fold(setup, |setup, name| setup.set(name, "4"));
     let setup = if with_plugin { setup } else { setup.preload(&[]) };
     let output = setup.output_with((job.clone(), with_plugin), |(job, with_plugin)| {
         choose_transports(job.transports.as_deref());
