@@ -76,6 +76,22 @@ fn beside_two_hundred_dead_peers_a_healthy_one_waits_for_no_timeout() {
     });
 }
 
+#[test]
+fn past_the_limit_of_silent_peers_a_healthy_one_waits_for_the_device_and_loses_nothing() {
+    roomy().set("UCX_SRD_TX_QUEUE_LEN", "16").run(|| {
+        let (a, healthy, doomed) = (Node::new(0), Node::new(0), crowd(200));
+        let (to_healthy, senders) = (a.connected(&healthy, 0), connect_to_all(&a, &doomed));
+        let silence = disturb(Fault::hold().to_nic(CROWD));
+        drop(doomed);
+        offer(&senders, 10, Am::Bcopy, 100);
+        assert_eq!(to_healthy.try_short(), Status::NO_RESOURCE);
+        drop(silence);
+        to_healthy.send(100);
+        healthy.catch_up(&to_healthy);
+        assert!(!a.errors().is_empty() && a.errors().iter().all(|error| error.0 != to_healthy.id()));
+    });
+}
+
 /// What holds the sender's buffers to a few.
 #[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 enum Ceiling {
