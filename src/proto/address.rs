@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::Ipv6Addr;
+use std::num::NonZeroU16;
 
 use efa_io::wqe::Rdma;
 use zerocopy::little_endian::{U16, U32};
@@ -65,7 +66,7 @@ bitflags::bitflags! {
 bitflags::bitflags! {
     /// What an interface does beyond what its protocol version demands. Unknown bits are ignored.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Features: u32 {
+    pub struct Features: u16 {
         /// It carries out atomics.
         const ATOMICS = 1 << 0;
         /// Its worker lists UCX's built-in srd too, after the plugin.
@@ -95,6 +96,8 @@ pub struct Address {
     pub series: u8,
     /// Its optional parts of the protocol.
     pub features: Features,
+    /// Most buffers in its receive queue, if it answers while its application makes no call.
+    pub attended_depth: Option<NonZeroU16>,
 }
 
 /// Why a peer cannot be reached.
@@ -147,7 +150,8 @@ struct PackedInterface {
     qp: U16,
     segment: U16,
     qkey: U32,
-    features: U32,
+    features: U16,
+    attended_depth: U16,
 }
 
 /// Checks a device address and returns its GID.
@@ -179,6 +183,7 @@ impl Address {
             segment: self.segment.into(),
             qkey: self.identity.qkey.into(),
             features: self.features.bits().into(),
+            attended_depth: self.attended_depth.map_or(0, NonZeroU16::get).into(),
         })
     }
 
@@ -197,6 +202,7 @@ impl Address {
             served: Capabilities::from_bits_truncate(packed.served),
             series: packed.series,
             features: Features::from_bits_truncate(packed.features.get()),
+            attended_depth: NonZeroU16::new(packed.attended_depth.get()),
         })
     }
 
@@ -241,13 +247,14 @@ mod tests {
         served: Capabilities::all(),
         series: 2,
         features: Features::ATOMICS,
+        attended_depth: NonZeroU16::new(1024),
     };
 
     #[test]
     fn packs_to_fixed_bytes_and_back() {
         let (device, interface) = (ADDRESS.pack_device(), ADDRESS.pack_interface());
         assert_eq!(device[..4], [0x08, b'S', VERSION, 7]);
-        assert_eq!(interface, [VERSION, 3, 3, 2, 0x02, 0x01, 0xe0, 0x22, 6, 5, 4, 3, 1, 0, 0, 0]);
+        assert_eq!(interface, [VERSION, 3, 3, 2, 0x02, 0x01, 0xe0, 0x22, 6, 5, 4, 3, 1, 0, 0, 4]);
         assert_eq!(Address::unpack(unpack_device(&device).unwrap(), &interface), Ok(ADDRESS));
     }
 
@@ -288,7 +295,7 @@ mod tests {
     fn what_a_later_release_adds_is_ignored() {
         let longer = |packed: &[u8]| [packed, &[0xff; 9]].concat();
         let mut interface = longer(&ADDRESS.pack_interface());
-        [1, 2, 12, 13, 14, 15].into_iter().for_each(|bits| interface[bits] = 0xff);
+        [1, 2, 12, 13].into_iter().for_each(|bits| interface[bits] = 0xff);
         let gid = unpack_device(&longer(&ADDRESS.pack_device())).unwrap();
         assert_eq!(Address::unpack(gid, &interface), Ok(Address { features: Features::all(), ..ADDRESS }));
     }

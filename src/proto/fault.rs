@@ -38,6 +38,8 @@ pub enum Cause {
     },
     /// The peer does not know the connection, or its queue pair number has another owner.
     Forgotten,
+    /// The peer's device takes more packets than its queue holds, and no answer comes.
+    Unheard,
     /// The peer did not carry out an atomic operation.
     Atomic(Denial),
     /// The device stopped the queue pair under an RDMA, and it has been restarted.
@@ -73,6 +75,7 @@ impl Cause {
             | Self::Invalidated
             | Self::Timeout { .. }
             | Self::Forgotten
+            | Self::Unheard
             | Self::Completion(status::REMOTE_BAD_QP) => Error::PeerLost,
             Self::Atomic(_)
             | Self::Completion(
@@ -89,6 +92,7 @@ impl Cause {
             self,
             Self::Invalidated
                 | Self::Forgotten
+                | Self::Unheard
                 | Self::Timeout { answered_before: true, .. }
                 | Self::Completion(REMOTE_RESET | REMOTE_BAD_QP | REMOTE_UNKNOWN_PEER)
         )
@@ -130,6 +134,10 @@ impl fmt::Display for Cause {
                  from itself, inbound and outbound, and that both hosts are in one zone and VPC (EFA status {code})"
             ),
             Self::Forgotten => f.write_str("the peer does not know this connection: it has exited or restarted; connect to its new address"),
+            Self::Unheard => f.write_str(
+                "the peer's device takes packets, but no answer comes: the peer has restarted, or its log says that it is \
+                 out of address handles; connect to its present address",
+            ),
             Self::Atomic(denial) => write!(f, "the peer refused an atomic operation: {denial}"),
             Self::Interrupted => f.write_str("the device stopped the queue pair during a put or get; see the kernel log, and create a new endpoint"),
             Self::Stopped => f.write_str("the device has stopped the queue pair for good; see the kernel log, and restart the worker"),

@@ -54,7 +54,7 @@ pub enum Kind {
     Atomic,
     /// The start of a message whose rest is in the next packet.
     Head,
-    /// A `Noop` with an introduction, on a connection that has been accepted. It opens no stream.
+    /// A `Noop` with an introduction, on a connection that has been accepted. It asks for an `Accept`, and opens no stream.
     Recall,
     /// Unnumbered: answers an introduction with a generation.
     Accept = 0xf0,

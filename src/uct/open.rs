@@ -3,6 +3,7 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::CString;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU16;
 use std::sync::LazyLock;
 
 use efa_io::sq::WIDE_SIZE;
@@ -110,6 +111,7 @@ impl Opening<'_> {
             served: self.options.capabilities() & device.info.served,
             series: device.info.series(),
             features,
+            attended_depth: NonZeroU16::new(self.plan.receive_depth).filter(|_| self.options.background),
         };
         // SAFETY: the parameters are UCX's. Only the core drives the port, with settings from the pair's plan,
         // and UCT binds its users to leave an operation's memory alone until the operation completes.

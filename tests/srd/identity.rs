@@ -68,13 +68,8 @@ fn a_check_fails_when_the_number_has_a_new_owner() {
         setup.run(|| {
             let (a, b) = (Node::new(0), Node::new(1));
             let ep = a.connected(&b, 0);
-            let b = successor(b, 1);
+            let _b = successor(b, 1);
             post(|| ep.check(None));
-            if this_profile().choices.wrong_qkey == WrongQkey::Dropped {
-                // Nothing comes back, so only a connection that the new owner accepts can tell.
-                until("the check is dropped", || fabric().counters().dropped > 0);
-                a.connected(&b, 1);
-            }
             expect_lost_peer(a.failure_of(&ep));
         });
     }

@@ -220,7 +220,7 @@ impl<N: Nic> Receiver<N> {
         };
         // A payload starts its buffer, where the host expects it to be aligned.
         self.buffers.bytes(completion.req_id).copy_within(INTRODUCTION_LEN..length, 0);
-        if kind == Kind::Noop && header.sequence() != 0 {
+        if kind == Kind::Recall || (kind == Kind::Noop && header.sequence() != 0) {
             self.peers.owe(io, id, Reply::Accept);
         }
         Some(Verdict::Numbered(id, kind, (length - INTRODUCTION_LEN) as u16))

@@ -7,6 +7,7 @@ use efa_io::wqe::{Destination, Remote};
 use rustc_hash::FxHashSet;
 
 use super::backlog::Backlog;
+use super::challenge::Challenge;
 use super::line::Line;
 use super::open::{OpenEntry, past};
 use super::operation::Gate;
@@ -42,6 +43,16 @@ enum Usage {
     Some,
 }
 
+/// What a reminder has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vigil {
+    Over,
+    /// Operations have waited this long for the handshake, if any do.
+    Lasts(Duration),
+    /// The peer's device takes every packet, and no process gets them.
+    InVain,
+}
+
 /// It changes only through methods that keep `gate` and `watched` true to the rest.
 pub struct Connection<N: Nic> {
     destination: Destination,
@@ -74,6 +85,7 @@ pub struct Connection<N: Nic> {
     backlog: Backlog<N>,
     /// Pauses between checks that a peer from which something is awaited is still there.
     reminder: Backoff<50_000, 2_000_000>,
+    challenge: Challenge,
     /// When RDMA first had to wait for the handshake.
     awaited_since: Option<Duration>,
     _handle: N::Handle,
@@ -114,6 +126,7 @@ impl<N: Nic> Connection<N> {
             line: Line::default(),
             backlog: Backlog::new(id),
             reminder: Backoff::new(Timer::Reminder(id)),
+            challenge: Challenge::new(peer.attended_depth),
             awaited_since: None,
             _handle: handle,
         }
@@ -146,7 +159,7 @@ impl<N: Nic> Connection<N> {
     }
 
     pub fn has_work_after_completion(&self) -> bool {
-        self.backlog.len() > 0 || self.endpoints.is_empty()
+        self.backlog.len() > 0 || self.endpoints.is_empty() || self.challenge.has_unsent()
     }
 
     #[inline(always)]
@@ -361,19 +374,37 @@ impl<N: Nic> Connection<N> {
         Some(self.introduction)
     }
 
-    /// Takes an `Accept`. Returns whether it is the one that the connection waits for.
-    pub fn accept(&mut self, agenda: &mut Agenda, conn_sn: u32, generation: u16) -> bool {
-        let awaited = self.introduction.conn_sn == conn_sn && self.phase == Phase::Introduced;
-        if awaited {
+    /// Takes an `Accept`, which shows that the peer lives. Returns whether it ends the handshake.
+    pub fn accept(&mut self, agenda: &mut Agenda, generation: u16) -> bool {
+        let is_first = self.phase == Phase::Introduced;
+        if is_first {
             self.phase = Phase::Accepted;
             self.window.set_generation(generation);
-            if self.guarded.is_empty() {
-                self.reminder.stop(agenda);
-                self.reminder.reset();
-            }
-            self.refresh();
         }
-        awaited
+        self.challenge.close();
+        if !self.awaits_peer() {
+            self.reminder.stop(agenda);
+            self.reminder.reset();
+        }
+        self.refresh();
+        is_first
+    }
+
+    /// Wants the peer to show that it lives, beyond what its device says.
+    pub fn challenge(&mut self, io: &mut Shared<N>) {
+        if self.phase != Phase::Ended {
+            self.challenge.open(|| io.nic.now());
+        }
+        if self.challenge.is_open() {
+            self.reminder.start(&mut io.agenda, || io.nic.now());
+        }
+    }
+
+    fn awaits_peer(&self) -> bool {
+        !self.guarded.is_empty()
+            || self.unanswered.len() > 0
+            || self.challenge.is_open()
+            || (self.phase != Phase::Accepted && self.line.has_sleepers())
     }
 
     /// Notes that an operation waits for the handshake. Returns whether that is news.
@@ -389,18 +420,31 @@ impl<N: Nic> Connection<N> {
         is_news
     }
 
-    /// Unless nothing is awaited any more, returns for how long operations have waited for the handshake.
-    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Option<Duration> {
+    /// Takes its timer, and has the peer asked again if anything is still awaited.
+    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Vigil {
         self.reminder.expire();
         let is_accepted = self.phase == Phase::Accepted;
-        if !self.guarded.is_empty() || self.unanswered.len() > 0 || (!is_accepted && self.line.has_sleepers())
-        {
+        if self.awaits_peer() {
             self.reminder.start(agenda, || now);
+            self.challenge.open(|| now);
         } else if is_accepted {
             self.reminder.reset();
-            return None;
+            return Vigil::Over;
         }
-        Some(now - self.awaited_since.filter(|_| !is_accepted).unwrap_or(now))
+        let may_live = self.challenge.press(now);
+        self.refresh();
+        let since = self.awaited_since.filter(|_| !is_accepted).unwrap_or(now);
+        if may_live { Vigil::Lasts(now - since) } else { Vigil::InVain }
+    }
+
+    /// Whether the challenge has a question that the window has room for.
+    pub fn has_question(&self) -> bool {
+        self.challenge.has_unsent() && self.window.is_open() && !self.endpoints.is_empty()
+    }
+
+    pub fn note_question(&mut self) {
+        self.challenge.note_sent();
+        self.refresh();
     }
 
     /// Asks that some packet go to the peer, so that its loss shows.
@@ -424,6 +468,7 @@ impl<N: Nic> Connection<N> {
     pub(super) fn end(&mut self, agenda: &mut Agenda) -> bool {
         let before = std::mem::replace(&mut self.phase, Phase::Ended);
         self.reminder.stop(agenda);
+        self.challenge.close();
         self.refresh();
         before != Phase::Ended
     }

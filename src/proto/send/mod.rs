@@ -8,6 +8,7 @@ mod alarm;
 mod backlog;
 mod buffers;
 mod call;
+mod challenge;
 mod connection;
 mod endpoint;
 mod flush;

@@ -1,6 +1,7 @@
 //! One life of a simulated process: a core, and the host that it calls back.
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::num::NonZeroU16;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -13,8 +14,8 @@ use super::nic::{SEGMENT, SimNic};
 use super::scenario::Scenario;
 use crate::proto::address::{Address, Capabilities, Features, Identity};
 use crate::proto::{
-    self, Core, Dispatched, Failure, Fetched, Flushed, Growth, Host, Message, Prior, RxBuffer, Settings,
-    Status, Token, wire,
+    self, Cause, Core, Dispatched, Failure, Fetched, Flushed, Growth, Host, Message, Prior, RxBuffer,
+    Settings, Status, Token, wire,
 };
 
 pub struct Node {
@@ -46,6 +47,7 @@ impl Node {
             served: Capabilities::all(),
             series: 2,
             features: Features::all(),
+            attended_depth: NonZeroU16::new(scenario.receive_depth).filter(|_| scenario.background),
         };
         let budget = usize::from(scenario.receive_depth) + 4 + scenario.spare_buffers;
         let nic = SimNic::new(scenario.handles, budget, fabric.clock.clone());
@@ -257,6 +259,11 @@ impl Host for Node {
 
     fn fail(&self, failure: Failure) {
         let name = self.core(|core| core.context(failure.endpoint));
+        if failure.cause == Cause::Unheard && self.scenario.handles < self.scenario.hosts {
+            // A peer with no address handle to spare cannot answer.
+            let peer = self.model().endpoints[name].peer;
+            self.model().disturb(self.life, peer);
+        }
         self.model().fail(name);
         self.purge(name);
         if self.scenario.churn && self.model().one_in(2) {

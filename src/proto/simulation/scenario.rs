@@ -72,6 +72,8 @@ impl Scenario {
         let (send_depth, receive_depth) =
             (rng.choice([1, 2, 5, 16, 64, 256]).unwrap(), rng.choice([1, 3, 8, 64]).unwrap());
         let background = rng.u8(..4) > 0;
+        // Only a peer with a background thread can be told from a device that drops its packets.
+        let ways = [WrongQkey::Refused, WrongQkey::Delivered, WrongQkey::Dropped];
         Self {
             nodes: rng.usize(2..=8),
             hosts: rng.usize(1..=5),
@@ -84,7 +86,7 @@ impl Scenario {
             spare_buffers: rng.choice([0, 40, 1 << 20]).unwrap(),
             stragglers: rng.bool(),
             faults: rng.u8(..4) > 0,
-            wrong_qkey: rng.choice([WrongQkey::Refused, WrongQkey::Delivered]).unwrap(),
+            wrong_qkey: *rng.choice(&ways[..2 + usize::from(background)]).unwrap(),
             departed: rng
                 .choice([
                     status::REMOTE_RESET,

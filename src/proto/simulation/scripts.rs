@@ -290,3 +290,37 @@ fn a_successor_gets_nothing_and_the_old_endpoint_fails_whatever_the_device_does(
         assert_eq!([0, 1].map(|peer| script.has_failed(peer)), [true, false]);
     }
 }
+
+#[test]
+fn whoever_waits_for_a_peer_learns_that_its_device_drops_everything() {
+    for (operation, is_accepted) in [(Check, true), (FetchAdd, true), (Check, false), (PutZeroCopy, false)] {
+        let mut script = Script::new(Scenario { wrong_qkey: WrongQkey::Dropped, ..Scenario::calm(64, 64) });
+        let peer = script.fabric.node(1);
+        if !is_accepted {
+            script.node.destroy(script.endpoints[0]);
+            script.fabric.run(SECOND);
+        }
+        script.fabric.restart(1);
+        if !is_accepted {
+            script.endpoints[0] = script.node.connect(&peer).unwrap();
+        }
+        script.start(0, operation, 1);
+        script.fabric.run(20 * SECOND);
+        assert!(script.has_failed(0), "{operation:?}");
+        script.finish();
+    }
+}
+
+#[test]
+fn a_stopped_peer_is_waited_for_however_long_it_takes() {
+    for receive_depth in [1, 64, 1024] {
+        let script = Script::new(Scenario::calm(256, receive_depth));
+        script.start(0, Check, 1);
+        script.fabric.run_with(90 * SECOND, |node| node.life == script.node.life && node.progress_if_woken());
+        assert!(script.node.core(|core| core.is_sending()));
+        script.send(0, 10, Duration::ZERO);
+        script.fabric.run(30 * SECOND);
+        script.finish();
+        assert!(!script.has_failed(0) && script.node.core(|core| core.next_deadline().is_none()));
+    }
+}

@@ -260,9 +260,7 @@ impl<N: Nic> Sender<N> {
         self.admit(io, id, Need::SPLIT)?;
         // Admission looks at the window only for the first of the two.
         if self.connections[connection].window().is_at_end_of_half() {
-            let (number, track) = self.connections[connection].number_control_packet();
-            let request = self.ledger.control_request(connection, track);
-            self.post_empty(io, request, number.with(Kind::Noop, 0), Doorbell::Now);
+            self.post_control(io, connection, Kind::Noop, Doorbell::Now);
         }
         let head = self.reserve_packet(io, id, Need::SPLIT)?;
         header.copy_to(self.reserved_bytes(head));
@@ -310,13 +308,14 @@ impl<N: Nic> Sender<N> {
         id: EndpointId,
         completion: Option<Token>,
     ) -> Result<Flushed, Refusal> {
-        self.note_use(io, self.endpoints[id].connection());
+        let connection = self.endpoints[id].connection();
+        self.note_use(io, connection);
         let endpoint = &self.endpoints[id];
         endpoint.status().map_err(Refusal::Failed)?;
+        self.connections[connection].challenge(io);
         if completion.is_some() {
             return self.send_noop(io, id, completion).map(|()| Flushed::InProgress);
         }
-        let connection = endpoint.connection();
         if !endpoint.has_operations() && self.send_noop(io, id, None).is_err() {
             self.ping(io, connection);
         }
@@ -327,7 +326,9 @@ impl<N: Nic> Sender<N> {
     /// would miss the death of the others. A refusal therefore pings them all.
     #[inline(always)]
     pub fn reserve_keepalive(&mut self, io: &mut Shared<N>, id: EndpointId) -> Result<Reservation, Refusal> {
-        self.connections[self.endpoints[id].connection()].unguard(id);
+        let connection = &mut self.connections[self.endpoints[id].connection()];
+        connection.unguard(id);
+        connection.challenge(io);
         self.reserve_message(io, id).inspect_err(|_| self.check_all(io))
     }
 }

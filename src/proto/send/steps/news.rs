@@ -25,7 +25,7 @@ impl<N: Nic> Sender<N> {
 
     fn take_accept(&mut self, io: &mut Shared<N>, peer: Identity, conn_sn: u32, generation: u16) {
         let Some(id) = self.find(&peer, |it| (it.peer(), it.conn_sn()) == (peer, conn_sn)) else { return };
-        if !self.connections[id].accept(&mut io.agenda, conn_sn, generation) {
+        if !self.connections[id].accept(&mut io.agenda, generation) {
             return;
         }
         self.scheduler.wake_sleepers(io, &mut self.connections[id]);

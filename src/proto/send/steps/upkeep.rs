@@ -68,14 +68,16 @@ impl<N: Nic> Sender<N> {
     }
 
     fn post_packets(&mut self, io: &mut Shared<N>, id: ConnectionId) -> bool {
-        let connection = &mut self.connections[id];
-        let owes_noop = connection.owes_noop();
-        if connection.backlog().has_parked() {
+        if self.connections[id].backlog().has_parked() {
             return self.repost(io, id);
         }
+        if self.connections[id].has_question() {
+            return self.post_questions(io, id);
+        }
+        let connection = &mut self.connections[id];
+        let owes_noop = connection.owes_noop();
         let kind = match (connection.endpoints().is_empty(), connection.phase()) {
-            (false, Phase::Accepted) if owes_noop => Kind::Recall,
-            (false, _) if owes_noop => Kind::Noop,
+            (false, phase) if owes_noop => question(phase),
             (false, _) => return true,
             (true, _) if connection.in_device() > 0 => return true,
             (true, Phase::Introduced | Phase::Accepted) => Kind::Close,
@@ -88,14 +90,34 @@ impl<N: Nic> Sender<N> {
         if io.slots.free() == 0 {
             return false;
         }
-        let (header, track) = connection.number_control_packet();
-        let header = if kind == Kind::Recall { header.with_generation(0) } else { header };
-        let request = self.ledger.control_request(id, track);
-        self.post_empty(io, request, header.with(kind, 0), Doorbell::Now);
+        self.post_control(io, id, kind, Doorbell::Now);
         if kind == Kind::Close {
             self.connections.end(io, id);
         }
         true
+    }
+
+    fn post_questions(&mut self, io: &mut Shared<N>, id: ConnectionId) -> bool {
+        while self.connections[id].has_question() && self.has_slot_for(io, id) {
+            self.connections[id].note_question();
+            self.post_control(io, id, question(self.connections[id].phase()), Doorbell::Later);
+        }
+        io.ring();
+        !self.connections[id].has_question() || io.slots.free() > 0
+    }
+
+    /// Posts a packet of the connection's own, for which there is a slot.
+    pub(super) fn post_control(
+        &mut self,
+        io: &mut Shared<N>,
+        id: ConnectionId,
+        kind: Kind,
+        doorbell: Doorbell,
+    ) {
+        let (header, track) = self.connections[id].number_control_packet();
+        let header = if kind == Kind::Recall { header.with_generation(0) } else { header };
+        let request = self.ledger.control_request(id, track);
+        self.post_empty(io, request, header.with(kind, 0), doorbell);
     }
 
     /// Sends the parked packets that may go now.
@@ -152,11 +174,12 @@ impl<N: Nic> Sender<N> {
     /// Something is still awaited from the peer: asks again, which also shows whether it lives.
     pub fn handle_reminder(&mut self, io: &mut Shared<N>, id: ConnectionId, now: Duration) {
         match self.connections[id].note_reminder(&mut io.agenda, now) {
-            Some(waited) if !waited.is_zero() && waited >= self.settings.connect_timeout => {
+            Vigil::Over => {}
+            Vigil::InVain => self.fail_connection(io, id, Cause::Unheard),
+            Vigil::Lasts(waited) if !waited.is_zero() && waited >= self.settings.connect_timeout => {
                 self.fail_connection(io, id, Cause::ConnectTimeout)
             }
-            Some(_) => self.ping(io, id),
-            None => {}
+            Vigil::Lasts(_) => self.ping(io, id),
         }
     }
 
@@ -171,6 +194,7 @@ impl<N: Nic> Sender<N> {
         let now = io.nic.now();
         if now >= self.next_check {
             self.next_check = now + CHECK_INTERVAL;
+            self.connections.open().into_iter().for_each(|id| self.connections[id].challenge(io));
             self.ping_all(io);
         }
     }
@@ -178,4 +202,9 @@ impl<N: Nic> Sender<N> {
     pub fn ping_all(&mut self, io: &mut Shared<N>) {
         self.connections.open().into_iter().for_each(|id| self.ping(io, id));
     }
+}
+
+/// The packet that a peer answers with an `Accept`.
+fn question(phase: Phase) -> Kind {
+    if phase == Phase::Accepted { Kind::Recall } else { Kind::Noop }
 }
