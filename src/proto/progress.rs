@@ -104,7 +104,17 @@ fn complete<H: Host>(host: &H, completion: cq::Entry) {
     match done {
         Some(Some(token)) => host.complete(token, Ok(())),
         Some(None) => {}
-        None => complete_in_full(host, completion.req_id, completion.status),
+        None => complete_flushed(host, completion.req_id, completion.status),
+    }
+}
+
+#[inline(never)]
+fn complete_flushed<H: Host>(host: &H, slot: u16, status: u8) {
+    let try_it = || host.core(|core| core.sender.try_complete_flushed(&mut core.shared, slot));
+    match (status == cq::status::OK).then(try_it).flatten() {
+        Some(Some(token)) => host.complete(token, Ok(())),
+        Some(None) => {}
+        None => complete_in_full(host, slot, status),
     }
 }
 

@@ -57,14 +57,19 @@ impl Registration {
     }
 
     /// A region in which data may land, if the pages allow that now.
+    #[inline(always)]
     pub fn writable(&self) -> Option<&Region> {
-        Some(&self.region).filter(|region| region.is_writable()).or_else(|| self.writable.get()).or_else(
-            || {
-                // SAFETY: `new` has the owner's leave for any access, and the memory is no dmabuf.
-                let region = unsafe { self.region.register_writable() }.ok()?;
-                Some(self.writable.get_or_init(|| region))
-            },
-        )
+        if self.region.is_writable() { Some(&self.region) } else { self.register_writable() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn register_writable(&self) -> Option<&Region> {
+        self.writable.get().or_else(|| {
+            // SAFETY: `new` has the owner's leave for any access, and the memory is no dmabuf.
+            let region = unsafe { self.region.register_writable() }.ok()?;
+            Some(self.writable.get_or_init(|| region))
+        })
     }
 
     /// The key for a peer, which may have been asked to write.

@@ -16,7 +16,7 @@ use super::endpoint::Target;
 use super::registration::Registration;
 use super::status::{Outcome, run};
 use super::{array, bytes};
-use crate::efa::{DataPath, Region};
+use crate::efa::DataPath;
 use crate::proto::{Fetch, MAX_SCATTER, Transfer};
 
 #[inline(always)]
@@ -66,39 +66,34 @@ unsafe fn registered(
     common.check_length(operation, length, limit)?;
     // SAFETY: the caller's promise.
     let registration = unsafe { memh.cast::<Registration>().as_ref() };
-    let region = registration.map(Registration::region).filter(|region| !is_written || region.is_writable());
+    let region = registration.and_then(|it| if is_written { it.writable() } else { Some(it.region()) });
     let range = region.and_then(|region| region.range(start as u64, length as u32));
-    range.map_or_else(|| registered_anew(common, operation, start, length, registration), Ok).map(Some)
+    range.map(Some).ok_or_else(|| reject_range(common, operation, start, length, registration))
 }
 
-/// The range if its memory has become writable since it was registered, and otherwise what is wrong with it.
 #[cold]
 #[inline(never)]
-fn registered_anew(
+fn reject_range(
     common: &Common,
     operation: &str,
     start: *mut c_void,
     length: usize,
     registration: Option<&Registration>,
-) -> Outcome<Buffer> {
-    let range = |region: &Region| region.range(start as u64, length as u32);
-    let problem = match registration {
-        Some(registration) if range(registration.region()).is_some() => {
-            if let Some(range) = registration.writable().and_then(range) {
-                return Ok(range);
-            }
+) -> ucs_status_t {
+    let problem = match registration.map(Registration::region) {
+        Some(region) if region.range(start as u64, length as u32).is_some() => {
             "are registered read-only; read into writable memory".into()
         }
-        Some(registration) => {
-            let Range { start, end } = registration.region().bounds();
+        Some(region) => {
+            let Range { start, end } = region.bounds();
             format!("are outside their registered region, {start:#x} to {end:#x}; register the whole range")
         }
         None => "have no memory handle; register the whole range".into(),
     };
-    Err(common.reject(
+    common.reject(
         UCS_ERR_INVALID_PARAM,
         format_args!("the {length} bytes at {start:p} of {operation} {problem}"),
-    ))
+    )
 }
 
 #[cold]

@@ -183,16 +183,33 @@ impl Endpoint {
             && self.queues.as_ref().is_none_or(|it| it.calls.is_empty())
     }
 
+    /// Counts the end of an operation, unless a flush or a fence waits. Returns whether it did.
     #[inline(always)]
-    pub fn is_watched(&self) -> bool {
-        self.watched
+    pub fn try_end(&mut self) -> bool {
+        debug_assert_eq!(self.watched, self.has_watchers());
+        if !self.watched {
+            self.outstanding -= 1;
+        }
+        !self.watched
     }
 
-    /// Counts the end of an operation while it is not watched.
+    /// The same if only flushes wait, and at most one callback comes of it, with none ahead. Gives that.
     #[inline(always)]
-    pub fn end_unwatched(&mut self) {
-        debug_assert!(!self.has_watchers());
+    pub fn try_end_flushed(&mut self, request: &Request) -> Option<Option<Token>> {
+        let queues = self.queues.as_mut().filter(|_| self.flags.is_empty())?;
+        let age = self.epoch.wrapping_sub(request.epoch);
+        let token = if !queues.flushes.would_finish(age) {
+            queues.flushes.count(age);
+            request.completion
+        } else if request.completion.is_none() && queues.calls.is_empty() {
+            let flush = queues.flushes.finish_sole()?;
+            self.watched = false;
+            Some(flush)
+        } else {
+            return None;
+        };
         self.outstanding -= 1;
+        Some(token)
     }
 
     /// Counts the end of an operation that started in `epoch`. Returns whether that lifts a fence.

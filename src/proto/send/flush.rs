@@ -49,6 +49,20 @@ impl Flushes {
         marker.remaining == 0
     }
 
+    /// Whether that would be the last.
+    #[inline(always)]
+    pub fn would_finish(&self, age: u32) -> bool {
+        self.markers.get(self.markers.len() - age as usize).is_some_and(|marker| marker.remaining == 1)
+    }
+
+    /// Counts the end of that last one, if there is no other flush and this one succeeds. Gives its token.
+    #[inline(always)]
+    pub fn finish_sole(&mut self) -> Option<Token> {
+        self.markers.front().filter(|marker| self.markers.len() == 1 && marker.status.is_ok())?;
+        self.covered = 0;
+        self.markers.pop_front().map(|marker| marker.completion)
+    }
+
     pub fn pop_finished(&mut self) -> Option<(Token, Status)> {
         self.markers.front().filter(|marker| marker.remaining == 0)?;
         self.markers.pop_front().map(|marker| (marker.completion, marker.status))
