@@ -102,6 +102,12 @@ impl<N: Nic> Core<N> {
         self.sender.context(id)
     }
 
+    /// Whether operations come so fast that the next one may join an open entry.
+    #[inline(always)]
+    pub fn is_in_burst(&self) -> bool {
+        self.sender.is_in_burst()
+    }
+
     /// Adds a message to the endpoint's open entry, if nothing is in the way. The endpoint may be unknown.
     #[inline(always)]
     pub fn try_join_message(

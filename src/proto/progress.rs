@@ -96,7 +96,7 @@ pub fn progress<H: Host>(host: &H) -> u32 {
 fn complete<H: Host>(host: &H, completion: cq::Entry) {
     let done = host.core(|core| {
         if completion.is_good_send() {
-            core.sender.try_complete(&mut core.shared, completion.req_id)
+            core.sender.try_complete::<false>(&mut core.shared, completion.req_id)
         } else {
             None
         }
@@ -110,7 +110,7 @@ fn complete<H: Host>(host: &H, completion: cq::Entry) {
 
 #[inline(never)]
 fn complete_flushed<H: Host>(host: &H, slot: u16, status: u8) {
-    let try_it = || host.core(|core| core.sender.try_complete_flushed(&mut core.shared, slot));
+    let try_it = || host.core(|core| core.sender.try_complete::<true>(&mut core.shared, slot));
     match (status == cq::status::OK).then(try_it).flatten() {
         Some(Some(token)) => host.complete(token, Ok(())),
         Some(None) => {}
@@ -206,7 +206,7 @@ fn deliver<H: Host>(host: &H, mut packet: Packet) {
 #[inline(never)]
 fn attend<H: Host>(host: &H, sends: u32, receives: u32) -> u32 {
     // What the last burst has left goes first, since the peer may be waiting for it.
-    let mut count = host.core(|core| core.sender.seal_all(&mut core.shared));
+    let mut count = host.core(|core| core.sender.seal_for_wait(&mut core.shared));
     if host.core(|core| core.shared.agenda.wants_clock(sends + receives > 0)) {
         count += host.core(Core::run_timers);
     }

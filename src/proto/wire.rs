@@ -228,7 +228,7 @@ struct PartHeader {
 /// Bytes that a message of `length` takes in a bundle.
 #[inline(always)]
 pub fn part_len(length: usize) -> usize {
-    PART_HEADER_LEN + length.next_multiple_of(8)
+    (PART_HEADER_LEN + length + 7) & !7
 }
 
 /// Writes a part's header and padding into `part`, of [`part_len`] bytes, and returns where the

@@ -80,7 +80,7 @@ fn check_id(common: &Common, id: u8) -> Outcome<()> {
 #[inline(always)]
 fn send<Q: DataPath>(target: &Target<'_, Q>, id: u8, payload: &(impl Payload + ?Sized)) -> Outcome {
     check_id(target.common(), id)?;
-    target.start(|core, endpoint| core.send(endpoint, id, payload)).map(|()| UCS_OK)
+    target.start_joinable(|core, endpoint| core.send(endpoint, id, payload)).map(|()| UCS_OK)
 }
 
 pub unsafe extern "C" fn short<Q: DataPath>(
@@ -92,15 +92,33 @@ pub unsafe extern "C" fn short<Q: DataPath>(
 ) -> ucs_status_t {
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
+        if Target::<Q>::is_joining(ep) {
+            short_joined::<Q>(ep, id, header, payload, length)
+        } else {
+            short_alone::<Q>(ep, id, header, payload, length)
+        }
+    }
+}
+
+/// Each path is a function of its own, so that none saves registers for another.
+#[inline(never)]
+unsafe extern "C" fn short_alone<Q: DataPath>(
+    ep: uct_ep_h,
+    id: u8,
+    header: u64,
+    payload: *const c_void,
+    length: c_uint,
+) -> ucs_status_t {
+    // SAFETY: as above.
+    unsafe {
         let message = Prefixed(header, bytes(payload, length as usize));
         Target::<Q>::attempt(ep, |core, endpoint| {
             id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
         })
-        .unwrap_or_else(|| short_joined::<Q>(ep, id, header, payload, length))
+        .unwrap_or_else(|| short_in_full::<Q>(ep, id, header, payload, length))
     }
 }
 
-/// Each path is a function of its own, so that none saves registers for the next.
 #[inline(never)]
 unsafe extern "C" fn short_joined<Q: DataPath>(
     ep: uct_ep_h,

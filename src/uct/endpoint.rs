@@ -49,6 +49,7 @@ impl<Q: DataPath> Inside<'_, Q> {
 pub struct Target<'a, Q: DataPath> {
     pub iface: Inside<'a, Q>,
     pub id: EndpointId,
+    is_joining: &'a Cell<bool>,
 }
 
 impl<'a, Q: DataPath> Target<'a, Q> {
@@ -68,6 +69,16 @@ impl<'a, Q: DataPath> Target<'a, Q> {
             iface.try_enter(false).is_some_and(|inside| inside.with_core(|core| operation(core, ep.id.get())))
         };
         guard(Some(UCS_ERR_IO_ERROR), || done().then_some(UCS_OK))
+    }
+
+    /// Whether an operation is likely to join earlier ones.
+    ///
+    /// # Safety
+    /// As for [`Self::of`].
+    #[inline(always)]
+    pub unsafe fn is_joining(ep: uct_ep_h) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { Ep::of(ep) }.0.is_joining.get()
     }
 
     /// # Safety
@@ -90,7 +101,7 @@ impl<'a, Q: DataPath> Target<'a, Q> {
         if ep.id.get() == EndpointId::NONE {
             iface.empty_inbox();
         }
-        Ok(Self { iface, id: ep.id.get() })
+        Ok(Self { iface, id: ep.id.get(), is_joining: &ep.is_joining })
     }
 
     #[inline(always)]
@@ -105,6 +116,18 @@ impl<'a, Q: DataPath> Target<'a, Q> {
         operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> Result<T, Refusal>,
     ) -> Outcome<T> {
         self.iface.with_core(|core| operation(core, self.id)).map_err(|refusal| refused(&self.iface, refusal))
+    }
+
+    /// The same for one that may begin or end a burst.
+    #[inline(always)]
+    pub fn start_joinable<T>(
+        &self,
+        operation: impl FnOnce(&mut Core<Port<Q>>, EndpointId) -> Result<T, Refusal>,
+    ) -> Outcome<T> {
+        self.start(
+            #[inline(always)]
+            |core, id| operation(core, id).inspect(|_| self.is_joining.set(core.is_in_burst())),
+        )
     }
 
     /// Runs something that may leave work for the next progress call.
@@ -156,6 +179,7 @@ pub unsafe extern "C" fn create(params: *const uct_ep_params_t, handle: *mut uct
         let ep = Box::into_raw(Box::new(Ep {
             base,
             id: Cell::new(EndpointId::NONE),
+            is_joining: Cell::new(false),
             has_queued: AtomicBool::new(false),
             peer,
         }));

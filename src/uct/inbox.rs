@@ -18,6 +18,8 @@ pub struct Ep {
     pub base: UnsafeCell<BaseEp>,
     /// [`EndpointId::NONE`] while it is in the inbox.
     pub id: Cell<EndpointId>,
+    /// Its last operation was in a burst, so the next one tries first to join.
+    pub is_joining: Cell<bool>,
     /// It may have pending requests. UCP also purges on its async thread, mostly where there are none.
     pub has_queued: AtomicBool,
     pub peer: Address,

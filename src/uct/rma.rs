@@ -114,14 +114,32 @@ pub unsafe extern "C" fn put_short<Q: DataPath>(
 ) -> ucs_status_t {
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
-        Target::<Q>::attempt(ep, |core, id| {
-            core.try_put_inline(id, remote(address, key), bytes(data, length as usize))
-        })
-        .unwrap_or_else(|| put_short_joined::<Q>(ep, data, length, address, key))
+        if Target::<Q>::is_joining(ep) {
+            put_short_joined::<Q>(ep, data, length, address, key)
+        } else {
+            put_short_alone::<Q>(ep, data, length, address, key)
+        }
     }
 }
 
-/// Each path is a function of its own, so that none saves registers for the next.
+/// Each path is a function of its own, so that none saves registers for another.
+#[inline(never)]
+unsafe extern "C" fn put_short_alone<Q: DataPath>(
+    ep: uct_ep_h,
+    data: *const c_void,
+    length: c_uint,
+    address: u64,
+    key: uct_rkey_t,
+) -> ucs_status_t {
+    // SAFETY: as above.
+    unsafe {
+        Target::<Q>::attempt(ep, |core, id| {
+            core.try_put_inline(id, remote(address, key), bytes(data, length as usize))
+        })
+        .unwrap_or_else(|| put_short_in_full::<Q>(ep, data, length, address, key))
+    }
+}
+
 #[inline(never)]
 unsafe extern "C" fn put_short_joined<Q: DataPath>(
     ep: uct_ep_h,
@@ -152,31 +170,8 @@ unsafe extern "C" fn put_short_in_full<Q: DataPath>(
         // SAFETY: as above.
         let (target, data) = unsafe { (Target::<Q>::of(ep)?, bytes(data, length as usize)) };
         target.common().check_length("put_short", data.len(), target.common().limits.short_put)?;
-        target.start(|core, id| core.put(id, remote(address, key), data)).map(|()| UCS_OK)
+        target.start_joinable(|core, id| core.put(id, remote(address, key), data)).map(|()| UCS_OK)
     })
-}
-
-#[inline(always)]
-fn put_packed<Q: DataPath>(
-    target: &Target<'_, Q>,
-    remote: Remote,
-    scratch: &[u8],
-    length: usize,
-) -> Outcome<()> {
-    #[inline(never)]
-    fn alone<Q: DataPath>(target: &Target<'_, Q>, remote: Remote, data: &[u8]) -> Outcome<()> {
-        target.start(|core, id| core.put(id, remote, data))
-    }
-    target.common().check_length("put_bcopy", length, target.common().limits.segment.into())?;
-    let data = &scratch[..length];
-    if target.iface.with_core(
-        #[inline(always)]
-        |core| core.try_join_put(target.id, remote, data),
-    ) {
-        Ok(())
-    } else {
-        alone(target, remote, data)
-    }
 }
 
 pub unsafe extern "C" fn put_bcopy<Q: DataPath>(
@@ -186,23 +181,71 @@ pub unsafe extern "C" fn put_bcopy<Q: DataPath>(
     address: u64,
     key: uct_rkey_t,
 ) -> isize {
-    run(|| {
-        // SAFETY: UCX passes our endpoint.
-        let (target, pack) = (unsafe { Target::<Q>::of(ep) }?, pack.ok_or(UCS_ERR_INVALID_PARAM)?);
-        if target.iface.with_core(|core| core.continues_put(target.id, remote(address, key)))
-            && let Some(mut scratch) = target.common().scratch.take()
-        {
-            // SAFETY: it holds the `max_bcopy` bytes that the callback may write.
-            let length = unsafe { pack(scratch.as_mut_ptr().cast(), argument) };
-            let joined = put_packed(&target, remote(address, key), scratch.as_bytes(), length);
-            target.common().scratch.set(Some(scratch));
-            return joined.map(|()| length as isize);
+    // SAFETY: UCX passes our endpoint.
+    unsafe {
+        if Target::<Q>::is_joining(ep) {
+            put_bcopy_joined::<Q>(ep, pack, argument, address, key)
+        } else {
+            put_bcopy_in_full::<Q>(ep, pack, argument, address, key)
         }
+    }
+}
+
+/// A put that continues the open entry is packed aside, and needs no slot or buffer of its own.
+#[inline(never)]
+unsafe extern "C" fn put_bcopy_joined<Q: DataPath>(
+    ep: uct_ep_h,
+    pack: uct_pack_callback_t,
+    argument: *mut c_void,
+    address: u64,
+    key: uct_rkey_t,
+) -> isize {
+    #[inline(never)]
+    fn alone<Q: DataPath>(target: &Target<'_, Q>, remote: Remote, data: &[u8]) -> Outcome<()> {
+        target.start_joinable(|core, id| core.put(id, remote, data))
+    }
+    run(|| {
+        // SAFETY: as above.
+        let (target, remote) = (unsafe { Target::<Q>::of(ep) }?, remote(address, key));
+        let (common, id) = (target.common(), target.id);
+        let continues = target.iface.with_core(|core| core.continues_put(id, remote));
+        let Some((pack, mut scratch)) =
+            pack.filter(|_| continues).and_then(|it| Some((it, common.scratch.take()?)))
+        else {
+            // SAFETY: as above.
+            return Ok(unsafe { put_bcopy_in_full::<Q>(ep, pack, argument, address, key) });
+        };
+        // SAFETY: it holds the `max_bcopy` bytes that the callback may write.
+        let length = unsafe { pack(scratch.as_mut_ptr().cast(), argument) };
+        let started = common.check_length("put_bcopy", length, common.limits.segment.into()).and_then(|()| {
+            let data = &scratch.as_bytes()[..length];
+            let joins = target.iface.with_core(
+                #[inline(always)]
+                |core| core.try_join_put(id, remote, data),
+            );
+            if joins { Ok(()) } else { alone(&target, remote, data) }
+        });
+        common.scratch.set(Some(scratch));
+        started.map(|()| length as isize)
+    })
+}
+
+#[inline(never)]
+unsafe extern "C" fn put_bcopy_in_full<Q: DataPath>(
+    ep: uct_ep_h,
+    pack: uct_pack_callback_t,
+    argument: *mut c_void,
+    address: u64,
+    key: uct_rkey_t,
+) -> isize {
+    run(|| {
+        // SAFETY: as above.
+        let (target, pack) = (unsafe { Target::<Q>::of(ep) }?, pack.ok_or(UCS_ERR_INVALID_PARAM)?);
         let reservation = target.start(|core, id| core.reserve_put(id))?;
         let buffer = target.iface.with_core(|core| core.reserved_bytes(reservation).as_mut_ptr());
         // SAFETY: the buffer is reserved, and holds the `max_bcopy` bytes that the callback may write.
         let length = unsafe { pack(buffer.cast(), argument) };
-        target.start(|core, _| core.commit_put(reservation, remote(address, key), length))?;
+        target.start_joinable(|core, _| core.commit_put(reservation, remote(address, key), length))?;
         Ok(length as isize)
     })
 }

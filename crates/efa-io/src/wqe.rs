@@ -84,7 +84,13 @@ impl Payload for [u8] {
 
     #[inline(always)]
     fn copy_to(&self, target: &mut [u8]) {
-        target[..self.len()].copy_from_slice(self);
+        let target = &mut target[..self.len()];
+        match self.len() {
+            8..=16 => copy_ends::<8>(self, target),
+            17..=32 => copy_ends::<16>(self, target),
+            33..=64 => copy_ends::<32>(self, target),
+            _ => target.copy_from_slice(self),
+        }
     }
 
     /// Sets whole words at fixed places, so that they can go to the ring straight from registers.
@@ -100,6 +106,14 @@ impl Payload for [u8] {
             };
         }
     }
+}
+
+/// Copies from `N` to twice `N` bytes, with no call.
+#[inline(always)]
+fn copy_ends<const N: usize>(source: &[u8], target: &mut [u8]) {
+    let last = source.len() - N;
+    target[..N].copy_from_slice(&source[..N]);
+    target[last..][..N].copy_from_slice(&source[last..][..N]);
 }
 
 /// Fewer than eight bytes, padded with zeros.

@@ -5,16 +5,18 @@
 
 use std::time::Duration;
 
-use crate::proto::agenda::Timer;
+use crate::proto::agenda::{Agenda, Timer};
 use crate::proto::nic::Nic;
 use crate::proto::shared::Shared;
 
 /// The longest that an open entry waits for a call.
 const DELAY: Duration = Duration::from_micros(150);
 /// A progress call renews or stops it when this much is left.
-const NOTICE: Duration = Duration::from_micros(25);
+const NOTICE: Duration = Duration::from_micros(12);
 /// A burst itself renews it when this much is left.
 const MARGIN: Duration = Duration::from_micros(8);
+/// By this long after a burst, the progress call that sealed it has returned.
+const MOMENT: Duration = Duration::from_micros(2);
 /// After a longer pause between bursts it is not worth keeping for the next.
 const SHORT_PAUSE: Duration = Duration::from_micros(100);
 
@@ -29,6 +31,7 @@ pub struct Alarm {
     running: Option<Times>,
     /// A burst has followed closely on another since it was set.
     is_wanted: bool,
+    last_end: Duration,
 }
 
 impl Alarm {
@@ -38,6 +41,19 @@ impl Alarm {
         self.is_wanted = pause < SHORT_PAUSE;
         if self.running.is_none_or(|times| times.goes_off < now + MARGIN) {
             self.set(io, now);
+        }
+    }
+
+    /// Notes the end of a burst. If it would not outlast another such burst and its pause, it is best
+    /// renewed early in the round trip that the host now waits for.
+    pub fn note_end(&mut self, agenda: &mut Agenda, end: Duration) {
+        let period = end.saturating_sub(std::mem::replace(&mut self.last_end, end));
+        let is_worth_it = self.is_wanted && period < DELAY - NOTICE;
+        if let Some(times) = self.running.as_mut().filter(|times| is_worth_it && times.review < end + period)
+        {
+            agenda.stop_timer(times.review, Timer::Alarm);
+            times.review = times.review.min(end + MOMENT);
+            agenda.start_timer(times.review, Timer::Alarm);
         }
     }
 

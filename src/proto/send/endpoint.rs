@@ -183,14 +183,16 @@ impl Endpoint {
             && self.queues.as_ref().is_none_or(|it| it.calls.is_empty())
     }
 
-    /// Counts the end of an operation, unless a flush or a fence waits. Returns whether it did.
     #[inline(always)]
-    pub fn try_end(&mut self) -> bool {
-        debug_assert_eq!(self.watched, self.has_watchers());
-        if !self.watched {
-            self.outstanding -= 1;
-        }
-        !self.watched
+    pub fn is_watched(&self) -> bool {
+        self.watched
+    }
+
+    /// Counts the end of an operation while it is not watched.
+    #[inline(always)]
+    pub fn end_unwatched(&mut self) {
+        debug_assert!(!self.has_watchers());
+        self.outstanding -= 1;
     }
 
     /// The same if only flushes wait, and at most one callback comes of it, with none ahead. Gives that.

@@ -156,6 +156,16 @@ impl Pace {
         self.starves_at = self.starves_at.max(self.last_look) + ENTRY_TIME;
     }
 
+    #[inline(always)]
+    pub fn is_in_burst(&self) -> bool {
+        self.stride > 0
+    }
+
+    /// Notes that the host has begun to wait after a burst, all of which is posted.
+    pub fn note_wait<N: Nic>(&mut self, io: &mut Shared<N>) {
+        self.alarm.note_end(&mut io.agenda, self.last_look);
+    }
+
     /// No entry is open any more.
     #[inline(always)]
     pub fn end_burst(&mut self) {

@@ -112,6 +112,22 @@ fn progress_stops_the_alarm_after_a_lone_burst_and_keeps_it_between_frequent_one
 }
 
 #[test]
+fn between_regular_bursts_the_alarm_is_renewed_only_early_in_the_pause() {
+    let (script, mut renewals) = (Script::pair(), 0);
+    for round in 0..40 {
+        script.begin_burst();
+        let before = script.node.alarm();
+        script.fabric.run(Duration::from_micros(5));
+        let early = script.node.alarm();
+        script.fabric.run(Duration::from_micros(25));
+        assert!(round < 2 || script.node.alarm() == early, "late in pause {round}");
+        renewals += usize::from(early != before);
+    }
+    assert!((8..=12).contains(&renewals), "{renewals} renewals");
+    script.finish();
+}
+
+#[test]
 fn whatever_must_follow_an_open_entry_seals_it() {
     for operation in [Flush, Cancel, Check, Add, GetPacked, PutZeroCopy, Scatter] {
         let script = Script::pair();

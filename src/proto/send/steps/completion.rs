@@ -13,36 +13,31 @@ use crate::proto::send::Sender;
 use crate::proto::send::backlog::{Setback, Waiting};
 use crate::proto::send::call::Call;
 use crate::proto::send::connection::Phase;
-use crate::proto::send::endpoint::Endpoint;
 use crate::proto::send::operation::{Completed, Fetched};
 use crate::proto::shared::Shared;
 use crate::proto::slots::Slot;
 use crate::proto::wire::{Header, Kind};
 
 impl<N: Nic> Sender<N> {
-    /// Ends an ordinary request that has succeeded, if nothing else waits for that. Gives its token.
+    /// Ends an ordinary request that has succeeded, if nothing else waits for that, or with `FLUSHED` only
+    /// flushes do. Gives its token, or that of a flush.
     #[inline(always)]
-    pub fn try_complete(&mut self, io: &mut Shared<N>, slot: Slot) -> Option<Option<Token>> {
-        self.try_complete_with(io, slot, |endpoint, request| endpoint.try_end().then_some(request.completion))
-    }
-
-    /// The same if flushes wait for it too. The token may then be that of a flush.
-    #[inline(always)]
-    pub fn try_complete_flushed(&mut self, io: &mut Shared<N>, slot: Slot) -> Option<Option<Token>> {
-        self.try_complete_with(io, slot, Endpoint::try_end_flushed)
-    }
-
-    #[inline(always)]
-    fn try_complete_with(
+    pub fn try_complete<const FLUSHED: bool>(
         &mut self,
         io: &mut Shared<N>,
         slot: Slot,
-        end: impl FnOnce(&mut Endpoint, &Request) -> Option<Option<Token>>,
     ) -> Option<Option<Token>> {
         io.slots.release_if(slot, |request| {
             let request = Some(request).filter(|request| request.claim == Claim::Awaited)?;
+            let endpoint =
+                self.endpoints.get_mut(request.endpoint).filter(|it| it.is_watched() == FLUSHED)?;
             let connection = self.connections.get_mut(request.connection).filter(|it| !it.is_watched())?;
-            let token = end(self.endpoints.get_mut(request.endpoint)?, request)?;
+            let token = if FLUSHED {
+                endpoint.try_end_flushed(request)?
+            } else {
+                endpoint.end_unwatched();
+                request.completion
+            };
             connection.window().end(request.track);
             self.buffers.release(request.buffer);
             Some(token)

@@ -32,6 +32,11 @@ impl<N: Nic> Sender<N> {
             .then_some((endpoint, open))
     }
 
+    #[inline(always)]
+    pub fn is_in_burst(&self) -> bool {
+        self.pace.is_in_burst()
+    }
+
     /// Whether a put to `remote` would continue the open entry, and be admitted even if it did not fit.
     #[inline(always)]
     pub fn continues_put(&mut self, io: &mut Shared<N>, id: EndpointId, remote: Remote) -> bool {

@@ -41,6 +41,16 @@ impl<N: Nic> Sender<N> {
         count as u32
     }
 
+    /// The same at the start of a progress call.
+    #[inline(always)]
+    pub fn seal_for_wait(&mut self, io: &mut Shared<N>) -> u32 {
+        let (was_in_burst, count) = (self.pace.is_in_burst(), self.seal_all(io));
+        if was_in_burst {
+            self.pace.note_wait(io);
+        }
+        count
+    }
+
     /// The same when bursts are over for now, so that the alarm can stop.
     pub fn cool_down(&mut self, io: &mut Shared<N>) -> u32 {
         self.pace.cool_down(io);
