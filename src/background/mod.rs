@@ -9,4 +9,4 @@ mod thread;
 
 pub use self::lock::{BiasedLock, Entry};
 pub use self::roster::{Care, Ward};
-pub use self::thread::{Enrolment, is_available, is_this_thread};
+pub use self::thread::{Enrolment, is_available, is_this_thread, look_instead};

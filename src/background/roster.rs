@@ -11,6 +11,8 @@ use crate::efa::Alarm;
 
 /// Pause between looks at an interface whose owner is about. Two pass before it counts as left.
 pub const LOOK_PERIOD: Duration = Duration::from_millis(9);
+/// How long before a look an owner may take it instead.
+const LEAD: Duration = Duration::from_millis(3);
 /// The first pause before a visit is tried again.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(25);
 
@@ -102,6 +104,8 @@ impl Roster {
             member.set_state(State::Attended, key, poller);
             care.alarm.descriptors().into_iter().for_each(|timer| _ = epoll::delete(poller, timer));
         }
+        // The alarm for it goes with the thread.
+        self.next_look = self.next_look.filter(|_| self.needs_thread());
     }
 
     pub fn needs_thread(&self) -> bool {
@@ -115,22 +119,43 @@ impl Roster {
     }
 
     /// Whether the thread has to keep looking.
-    pub fn has_attended(&self) -> bool {
+    fn has_attended(&self) -> bool {
         self.members.iter().any(|(_, member)| {
             member.ward.care().is_some()
                 && (member.state == State::Attended || !member.ward.lock().is_contested())
         })
     }
 
-    /// Looks at all wards if that is due. Returns how long until the next look, if one is needed.
-    pub fn look(&mut self, poller: BorrowedFd<'_>) -> Option<Duration> {
+    /// Looks at all wards if that is due, and sets `alarm` for the next look. Returns whether one is needed.
+    pub fn look(&mut self, poller: BorrowedFd<'_>, alarm: &Alarm) -> bool {
         let now = Instant::now();
-        if self.next_look.is_some_and(|due| due <= now) {
-            self.next_look = None;
+        if self.next_look.take_if(|due| *due <= now).is_some() {
             self.members.iter_mut().for_each(|(key, member)| member.answer(Call::Look, key, poller));
         }
-        self.next_look = self.has_attended().then(|| self.next_look.unwrap_or(now + LOOK_PERIOD));
-        self.next_look.map(|due| due - now)
+        let is_needed = self.has_attended();
+        if is_needed && self.next_look.is_none() {
+            self.plan_look(now, alarm);
+        }
+        is_needed
+    }
+
+    /// Takes the next look in the thread's place, if it is near and would find nothing to do. Returns
+    /// when to offer that again.
+    pub fn look_instead(&mut self, now: Instant, alarm: &Alarm) -> Instant {
+        match self.next_look {
+            None => now + LEAD,
+            Some(due) if now + LEAD < due => due - LEAD,
+            Some(_) if self.members.iter().all(|(_, member)| member.is_as_expected()) => {
+                self.members.iter_mut().for_each(|(_, member)| _ = member.note_polls());
+                self.plan_look(now, alarm) - LEAD
+            }
+            Some(due) => due,
+        }
+    }
+
+    fn plan_look(&mut self, now: Instant, alarm: &Alarm) -> Instant {
+        alarm.set(Some(LOOK_PERIOD));
+        *self.next_look.insert(now + LOOK_PERIOD)
     }
 
     /// Tidies all wards. Returns how soon one needs that again.
@@ -152,23 +177,36 @@ impl Roster {
 }
 
 impl Member {
+    /// Whether its owner still polls, or is still away, as its state says.
+    fn is_as_expected(&self) -> bool {
+        let lock = self.ward.lock();
+        self.ward.care().is_none()
+            || match self.state {
+                State::Attended => lock.polls() != self.polls,
+                State::Left => lock.is_contested(),
+            }
+    }
+
+    /// Returns whether the owner has polled since the last look.
+    fn note_polls(&mut self) -> bool {
+        let has_polled = std::mem::replace(&mut self.polls, self.ward.lock().polls()) != self.polls;
+        if has_polled {
+            self.pause = SHORTEST_PAUSE;
+        }
+        has_polled
+    }
+
     fn answer(&mut self, call: Call, key: usize, poller: BorrowedFd<'_>) {
         let Some(care) = self.ward.care() else { return };
         if !self.ward.lock().is_contested() {
             self.set_state(State::Attended, key, poller);
         }
         let is_due = match call {
-            Call::Look => {
-                self.state == State::Attended
-                    && std::mem::replace(&mut self.polls, self.ward.lock().polls()) == self.polls
-            }
+            Call::Look => self.state == State::Attended && !self.note_polls(),
             Call::Channel => self.state == State::Left,
             Call::Alarm => true,
         };
         if !is_due {
-            if call == Call::Look {
-                self.pause = SHORTEST_PAUSE;
-            }
             return;
         }
         // SAFETY: this is within the visit.

@@ -10,15 +10,16 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{MembarrierCommand, membarrier, membarrier_query};
 
-use super::roster::{Call, Roster, Ward};
+use super::roster::{Call, LOOK_PERIOD, Roster, Ward};
+use crate::efa::Alarm;
 
-/// What the thread's own bell gives as its event. No ward has this key.
+/// What the thread's own bell and alarm give as their event. No ward has this key.
 const BELL: u64 = u64::MAX;
 /// The time slice that the thread asks for. A short one lets it in ahead of a rank that computes.
 const SLICE: Duration = Duration::from_micros(100);
@@ -41,6 +42,8 @@ struct Process {
 struct Signals {
     poller: OwnedFd,
     bell: OwnedFd,
+    /// Calls it for the next look.
+    alarm: Alarm,
     /// It will not look at any ward unless the bell rings.
     asleep: AtomicBool,
     stopped: AtomicBool,
@@ -60,6 +63,16 @@ pub fn is_available() -> bool {
 /// Whether the caller is the background thread.
 pub fn is_this_thread() -> bool {
     IS_BACKGROUND.get()
+}
+
+/// For an owner that polls: spares the thread its next look, if nothing would come of that. Returns when
+/// to call again.
+pub fn look_instead(now: Instant) -> Instant {
+    match PROCESS.try_lock().as_deref_mut() {
+        Ok(Process { roster, thread: Some((signals, _)) }) => roster.look_instead(now, &signals.alarm),
+        Ok(_) => now + LOOK_PERIOD,
+        Err(_) => now,
+    }
 }
 
 fn process() -> MutexGuard<'static, Process> {
@@ -130,9 +143,17 @@ impl Signals {
 fn start() -> io::Result<(Arc<Signals>, JoinHandle<()>)> {
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-    epoll::add(&poller, &bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-    let signals =
-        Arc::new(Signals { poller, bell, asleep: AtomicBool::new(false), stopped: AtomicBool::new(false) });
+    let alarm = Alarm::new()?;
+    for source in alarm.descriptors().into_iter().chain([bell.as_fd()]) {
+        epoll::add(&poller, source, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
+    }
+    let signals = Arc::new(Signals {
+        poller,
+        bell,
+        alarm,
+        asleep: AtomicBool::new(false),
+        stopped: AtomicBool::new(false),
+    });
     let theirs = signals.clone();
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read. The thread inherits the mask, so no signal can slip in.
@@ -185,12 +206,12 @@ fn work(roster: &mut Roster, signals: &Signals, events: &[epoll::Event]) -> Opti
     for (call, key) in events.iter().map(|event| Call::decode(event.data)) {
         roster.answer(call, key, signals.poller());
     }
-    let next_look = roster.look(signals.poller()).or_else(|| {
+    if !roster.look(signals.poller(), &signals.alarm) {
         // Both sides swap this flag, which orders them. An owner that returns from here on rings, and one that has returned shows in the second look.
         signals.asleep.swap(true, SeqCst);
-        roster.look(signals.poller())
-    });
-    next_look.into_iter().chain(roster.tidy()).min()
+        roster.look(signals.poller(), &signals.alarm);
+    }
+    roster.tidy()
 }
 
 /// Linux 6.12 and later grant this, and earlier ones ignore it.

@@ -83,7 +83,8 @@ pub struct Alarm {
 }
 
 impl Alarm {
-    pub(super) fn new() -> io::Result<Self> {
+    /// One that is not set.
+    pub fn new() -> io::Result<Self> {
         Ok(Self { timers: [Timer::new()?, Timer::new()?], running: Mutex::new(None) })
     }
 

@@ -61,6 +61,9 @@ pub unsafe extern "C" fn progress<Q: DataPath>(handle: uct_iface_h) -> c_uint {
     // SAFETY: UCX passes our interface.
     let iface = unsafe { Iface::<Q>::of(handle) };
     let Some(inside) = iface.try_enter(true) else { return progress_after_visit(iface) };
+    if iface.common.access.count_poll() {
+        return progress_and_look(inside);
+    }
     let busy = guard(false, || inside.with_core(Core::wants_progress)) || iface.common.inbox.has_news();
     if busy { progress_busy(inside) } else { 0 }
 }
@@ -69,6 +72,13 @@ pub unsafe extern "C" fn progress<Q: DataPath>(handle: uct_iface_h) -> c_uint {
 #[inline(never)]
 extern "C" fn progress_after_visit<Q: DataPath>(iface: &Iface<Q>) -> c_uint {
     guard(None, || iface.enter()).map_or(0, |inside| progress_busy(inside))
+}
+
+#[cold]
+#[inline(never)]
+extern "C" fn progress_and_look<Q: DataPath>(inside: Inside<'_, Q>) -> c_uint {
+    guard((), || inside.common().access.offer_look());
+    progress_busy(inside)
 }
 
 /// Apart, so that an idle call saves no registers.

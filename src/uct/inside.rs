@@ -1,14 +1,18 @@
 //! Who may use an interface's core: its owner for the length of a call, or else the background thread.
 
+use std::cell::Cell;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::common::{Common, Iface};
 use super::log;
-use crate::background::{BiasedLock, Care, Enrolment, Entry, Ward};
+use crate::background::{self, BiasedLock, Care, Enrolment, Entry, Ward};
 use crate::efa::{Alarm, DataPath, Port};
 use crate::proto::Core;
+
+/// Polls between two looks at the clock.
+const POLLS: u32 = 2048;
 
 /// The lock on an interface's core, and its ties to the background thread.
 pub struct Access {
@@ -17,13 +21,38 @@ pub struct Access {
     care: Option<(Arc<Alarm>, RawFd)>,
     /// From when the interface is where it will stay, until it closes.
     enrolment: Mutex<Option<Enrolment>>,
+    /// The polls, and the time, until the owner offers to take the thread's look. Only the owner uses these.
+    polls_left: Cell<u32>,
+    next_offer: Cell<Instant>,
 }
 
 impl Access {
     pub fn new<Q: DataPath>(port: &Port<Q>) -> Self {
         let care =
             port.alarm().map(|alarm| (alarm.clone(), std::os::fd::AsRawFd::as_raw_fd(&port.channel())));
-        Self { lock: BiasedLock::default(), care, enrolment: Mutex::new(None) }
+        Self {
+            lock: BiasedLock::default(),
+            care,
+            enrolment: Mutex::new(None),
+            polls_left: Cell::new(POLLS),
+            next_offer: Cell::new(Instant::now()),
+        }
+    }
+
+    /// Counts a poll. Returns whether it is time for [`Self::offer_look`].
+    #[inline(always)]
+    pub fn count_poll(&self) -> bool {
+        self.polls_left.set(self.polls_left.get().wrapping_sub(1));
+        self.polls_left.get() == 0
+    }
+
+    /// Waking the thread takes far longer than its look does, and interrupts a rank that has the same core.
+    pub fn offer_look(&self) {
+        self.polls_left.set(POLLS);
+        let now = Instant::now();
+        if now >= self.next_offer.get() {
+            self.next_offer.set(background::look_instead(now));
+        }
     }
 
     /// Keeps the thread off from now on.
@@ -112,7 +141,7 @@ impl<Q: DataPath> Drop for Inside<'_, Q> {
     }
 }
 
-// SAFETY: the thread uses only `access`, `device` and `wakeup`, which are `Sync`, and under the lock the core, which is `Send`.
+// SAFETY: the thread uses only the lock and care of `access`, `device` and `wakeup`, which are `Sync`, and under the lock the core, which is `Send`.
 unsafe impl<Q: DataPath> Sync for Iface<Q> {}
 
 impl<Q: DataPath> Ward for Iface<Q> {

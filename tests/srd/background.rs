@@ -202,6 +202,25 @@ fn a_first_put_get_or_atomic_completes_at_a_target_that_makes_no_call() {
 }
 
 #[test]
+fn an_owner_that_polls_hard_does_not_keep_the_thread_from_another_interface() {
+    Setup::new().free_running().run(|| {
+        let rig = Rig::new(64);
+        let spin =
+            |nodes: &[&Node]| (0..10_000).for_each(|_| nodes.iter().for_each(|node| _ = node.progress()));
+        let start = Instant::now();
+        while start.elapsed() < A_WHILE {
+            spin(&[&rig.a, &rig.b]);
+        }
+        let before = first_word(&rig.target);
+        assert_eq!(try_increment(&rig.ep, &rig.remote), Status::OK);
+        while first_word(&rig.target) != before.wrapping_add(1) {
+            spin(&[&rig.a]);
+            assert!(start.elapsed() < patience(), "the thread has not come");
+        }
+    });
+}
+
+#[test]
 fn callbacks_wait_for_the_owner_and_run_on_its_thread() {
     Setup::hosts(2).on_both_paths(|| {
         let calls = Arc::new(Mutex::new(Vec::new()));

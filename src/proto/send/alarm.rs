@@ -10,7 +10,7 @@ use crate::proto::nic::Nic;
 use crate::proto::shared::Shared;
 
 /// The longest that an open entry waits for a call.
-const DELAY: Duration = Duration::from_micros(150);
+const DELAY: Duration = Duration::from_micros(140);
 /// A progress call renews or stops it when this much is left.
 const NOTICE: Duration = Duration::from_micros(12);
 /// A burst itself renews it when this much is left.

@@ -90,7 +90,7 @@ fn the_end_of_a_burst_leaves_with_the_alarm() {
     let script = Script::pair();
     script.begin_burst();
     let alarm = script.node.alarm().unwrap();
-    assert!(alarm <= script.fabric.clock.get() + Duration::from_micros(150));
+    assert!(alarm <= script.fabric.clock.get() + Duration::from_micros(140));
     while script.fabric.clock.get() < alarm {
         script.fabric.tick();
     }
