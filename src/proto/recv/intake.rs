@@ -241,15 +241,13 @@ impl<N: Nic> Receiver<N> {
         }
         let (buffer, stream) = (completion.req_id, &mut self.peers.streams()[id]);
         let ready = distance == 0 && !stream.is_suspect();
-        let place = if ready || self.buffers.can_spare() {
-            self.buffers.hold_back();
-            Place::Buffer(buffer)
-        } else {
-            let copy = Place::copy_of(&self.buffers.bytes(buffer)[..length.into()], &[]);
-            self.buffers.repost(io.nic.queue(), buffer);
-            copy
-        };
-        stream.hold(distance, Packet { kind, id: Header(completion.immediate).id(), length, place });
+        let (keeps_buffer, place) = (ready || self.buffers.can_spare(), Place::Buffer(buffer));
+        let mut packet = Packet { kind, id: Header(completion.immediate).id(), length, place };
+        self.buffers.hold_back();
+        if !keeps_buffer {
+            packet.copy_out(&mut self.buffers, io.nic.queue());
+        }
+        stream.hold(distance, packet);
         io.counters.reordered.add(i64::from(distance > 0));
         if ready { Arrival::Ready(id) } else { Arrival::Nothing }
     }

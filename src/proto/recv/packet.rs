@@ -44,7 +44,7 @@ pub(super) enum Place {
 
 impl Place {
     /// `first`, and then `second`.
-    pub fn copy_of(first: &[u8], second: &[u8]) -> Self {
+    fn copy_of(first: &[u8], second: &[u8]) -> Self {
         let mut words = vec![0u64; (first.len() + second.len()).div_ceil(8)].into_boxed_slice();
         let (start, rest) = words.as_mut_bytes().split_at_mut(first.len());
         start.copy_from_slice(first);
