@@ -24,6 +24,9 @@ const BELL: u64 = u64::MAX;
 /// The time slice that the thread asks for. A short one lets it in ahead of a rank that computes.
 const SLICE: Duration = Duration::from_micros(100);
 
+/// While owners take its looks, it still wakes this often to see what they have left to tidy.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
 /// The thread holds this while it works.
 static PROCESS: Mutex<Process> = Mutex::new(Process { roster: Roster::new(), thread: None });
 
@@ -206,12 +209,13 @@ fn work(roster: &mut Roster, signals: &Signals, events: &[epoll::Event]) -> Opti
     for (call, key) in events.iter().map(|event| Call::decode(event.data)) {
         roster.answer(call, key, signals.poller());
     }
-    if !roster.look(signals.poller(), &signals.alarm) {
+    let look = |roster: &mut Roster| roster.look(signals.poller(), &signals.alarm);
+    let is_attended = look(roster) || {
         // Both sides swap this flag, which orders them. An owner that returns from here on rings, and one that has returned shows in the second look.
         signals.asleep.swap(true, SeqCst);
-        roster.look(signals.poller(), &signals.alarm);
-    }
-    roster.tidy()
+        look(roster)
+    };
+    roster.tidy().into_iter().chain(is_attended.then_some(LONGEST_SLEEP)).min()
 }
 
 /// Linux 6.12 and later grant this, and earlier ones ignore it.
