@@ -163,7 +163,6 @@ impl<N: Nic> Connections<N> {
         io.counters.connections.add(-1);
     }
 
-    #[cfg(test)]
     pub fn iter(&self) -> impl Iterator<Item = &Connection<N>> {
         self.all.iter().map(|(_, connection)| connection)
     }

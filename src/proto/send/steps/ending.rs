@@ -218,6 +218,8 @@ impl<N: Nic> Sender<N> {
 
     /// Fails all, as the queue pair is of no more use.
     pub fn shut_down(&mut self, io: &mut Shared<N>) {
-        self.connections.open().into_iter().for_each(|id| self.fail_connection(io, id, Cause::Stopped));
+        // One that has ended may still have its `Close` parked.
+        let all = Vec::from_iter(self.connections.iter().map(|connection| connection.id()));
+        all.into_iter().for_each(|id| self.fail_connection(io, id, Cause::Stopped));
     }
 }
