@@ -138,7 +138,7 @@ impl<N: Nic> Core<N> {
             count += 1;
             match timer {
                 Timer::Retry(id) => self.sender.handle_retry_timer(io, id),
-                Timer::Reminder(id) => self.sender.handle_reminder(io, id, now),
+                Timer::Reminder(id) => self.sender.handle_reminder(io, id, now, self.receiver.may_be_deaf()),
                 Timer::Alarm => self.sender.review_alarm(io, now),
                 Timer::Trim => self.sender.handle_trim_timer(io),
                 _ => self.receiver.handle_timer(io, timer),

@@ -61,6 +61,11 @@ impl<B: Registered> RxPool<B> {
         self.vacant < self.depth / 2
     }
 
+    /// Whether most of the queue is empty, so that the device may be refusing packets.
+    pub fn is_short(&self) -> bool {
+        self.vacant > self.depth / 2
+    }
+
     /// Whether the host may keep a buffer.
     #[inline(always)]
     pub fn can_lend(&self) -> bool {

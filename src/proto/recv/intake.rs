@@ -364,6 +364,11 @@ impl<N: Nic> Receiver<N> {
         }
     }
 
+    /// Whether replies to this side may be refused for want of buffers.
+    pub fn may_be_deaf(&self) -> bool {
+        self.buffers.is_short()
+    }
+
     /// Takes back a buffer that the host has kept.
     pub fn release(&mut self, io: &mut Shared<N>, buffer: RxBuffer) {
         self.buffers.give_back(io.nic.queue(), buffer);

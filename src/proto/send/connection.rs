@@ -420,12 +420,16 @@ impl<N: Nic> Connection<N> {
         is_news
     }
 
-    /// Takes its timer, and has the peer asked again if anything is still awaited.
-    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration) -> Vigil {
+    /// Takes its timer, and has the peer asked again if anything is still awaited. While this side
+    /// `may_be_deaf`, the peer's silence counts for nothing.
+    pub fn note_reminder(&mut self, agenda: &mut Agenda, now: Duration, may_be_deaf: bool) -> Vigil {
         self.reminder.expire();
         let is_accepted = self.phase == Phase::Accepted;
         if self.awaits_peer() {
             self.reminder.start(agenda, || now);
+            if may_be_deaf {
+                self.challenge.close();
+            }
             self.challenge.open(|| now);
         } else if is_accepted {
             self.reminder.reset();

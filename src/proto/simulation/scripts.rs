@@ -340,3 +340,22 @@ fn a_stopped_peer_is_waited_for_however_long_it_takes() {
         assert!(!script.has_failed(0) && script.node.core(|core| core.next_deadline().is_none()));
     }
 }
+
+#[test]
+fn a_peer_is_not_blamed_for_answers_that_find_no_buffer() {
+    let script = Script::new(Scenario { nodes: 3, receive_limit: Some(8), ..Scenario::calm(256, 8) });
+    let flooder = script.fabric.node(2);
+    let back = flooder.connect(&script.node).unwrap();
+    let serve =
+        |node: &Node| if node.life == script.node.life { node.visit() } else { node.progress_if_woken() };
+    for _ in 0..20 {
+        let index = script.fabric.model().next_message(back);
+        flooder.submit(back, Short(index));
+        script.fabric.run_with(SECOND / 1000, serve);
+    }
+    assert!(script.node.core(|core| core.receiver.may_be_deaf()));
+    script.start(0, Check, 1);
+    script.fabric.run_with(60 * SECOND, serve);
+    script.finish();
+    assert!(!script.has_failed(0));
+}

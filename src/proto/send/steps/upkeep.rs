@@ -172,8 +172,14 @@ impl<N: Nic> Sender<N> {
     }
 
     /// Something is still awaited from the peer: asks again, which also shows whether it lives.
-    pub fn handle_reminder(&mut self, io: &mut Shared<N>, id: ConnectionId, now: Duration) {
-        match self.connections[id].note_reminder(&mut io.agenda, now) {
+    pub fn handle_reminder(
+        &mut self,
+        io: &mut Shared<N>,
+        id: ConnectionId,
+        now: Duration,
+        may_be_deaf: bool,
+    ) {
+        match self.connections[id].note_reminder(&mut io.agenda, now, may_be_deaf) {
             Vigil::Over => {}
             Vigil::InVain => self.fail_connection(io, id, Cause::Unheard),
             Vigil::Lasts(waited) if !waited.is_zero() && waited >= self.settings.connect_timeout => {
