@@ -50,6 +50,8 @@ pub struct Endpoint {
     pub gave_up: bool,
     /// It has been given a reason to fail.
     pub doomed: bool,
+    /// A zero-copy message is missing since its queue pair stopped, so it has to fail or be given up.
+    pub owes_failure: bool,
     pub failed: bool,
     /// Its operations whose completion has not fired.
     pub open: BTreeSet<Token>,
@@ -155,6 +157,10 @@ impl Model {
             "message {index} of endpoint {name} came twice or late"
         );
         assert_ne!(endpoint.messages[index as usize], Fate::Unsent, "a refused message was sent");
+        // The receiver may see that before the sender's host is told.
+        endpoint.owes_failure |= self.stricken.contains(&endpoint.owner)
+            && !endpoint.doomed
+            && endpoint.messages[endpoint.delivered..index as usize].contains(&Fate::ZeroCopy);
         endpoint.assert_may_skip(index as usize);
         endpoint.delivered = index as usize + 1;
         self.totals.count("messages delivered");
@@ -224,7 +230,8 @@ impl Endpoint {
     /// Checks that no message from the last delivered up to `end` had to arrive.
     pub fn assert_may_skip(&self, end: usize) {
         for (index, fate) in self.messages.iter().enumerate().take(end).skip(self.delivered) {
-            let excused = *fate == Fate::Unsent || (*fate == Fate::ZeroCopy && (self.gave_up || self.doomed));
+            let has_reason = self.gave_up || self.doomed || self.owes_failure;
+            let excused = *fate == Fate::Unsent || (*fate == Fate::ZeroCopy && has_reason);
             assert!(
                 excused,
                 "message {index} from life {} to {} was lost or overtaken",

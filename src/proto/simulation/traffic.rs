@@ -41,6 +41,7 @@ impl Node {
             pending: VecDeque::new(),
             gave_up: false,
             doomed: false,
+            owes_failure: false,
             failed: false,
             open: BTreeSet::new(),
             fenced: BTreeSet::new(),

@@ -110,6 +110,10 @@ impl World {
                 let model = node.model();
                 let endpoint = &model.endpoints[name];
                 assert!(!handles_suffice || (endpoint.open.is_empty() && endpoint.pending.is_empty()));
+                assert!(
+                    endpoint.gave_up || !endpoint.owes_failure,
+                    "endpoint {name} lost a message silently"
+                );
                 drop(model);
                 node.destroy(name);
             }
