@@ -53,7 +53,7 @@ fn a_read_only_buffer_is_sent_at_every_size() {
 #[test]
 fn a_read_only_buffer_that_ucp_has_cached_is_put_over_further_nics() {
     let setup = Setup::hosts(2).fabric(|config| config.hosts.iter_mut().for_each(|host| host.nics = 4));
-    setup.set("UCX_MAX_RMA_RAILS", "4").run(|| {
+    setup.set("UCX_WARN_UNUSED_ENV_VARS", "n").set("UCX_MAX_RMA_RAILS", "4").run(|| {
         let (a, b, [source, _]) = (App::new(), App::new(), read_only_buffers());
         let (ep, window) = (a.connect_to(&b.address().unwrap(), ErrorMode::None), b.map(&Buffer::new(SIZE)));
         let (sink, rkey) = (Buffer::new(SIZE), ep.unpack(&window.pack().unwrap()).unwrap());

@@ -15,7 +15,8 @@ pub struct Endpoint<'a> {
 impl Endpoint<'_> {
     /// Shared memory has no peer error handling.
     pub fn maps_memory(self) -> bool {
-        let allowed = self.job.transports.as_ref().is_none_or(|list| list.contains("sm"));
+        let allowed =
+            self.job.transports.as_ref().is_none_or(|list| list.contains("sm") != list.starts_with('^'));
         allowed && !self.job.between_hosts && !self.handles_errors
     }
 }
@@ -159,12 +160,17 @@ pub const PROTOCOLS: &[ForProtocols] = &[
                 && eager_as_a_tag
         },
     ),
-    ("UCP sends a small put on one rail however many it has, and copied, others can join it.", |it| {
-        it.operation.starts_with("put")
-            && it.built_in.transports.len() > 1
-            && it.size <= 4096
-            && it.plugin.method == Copy
+    ("Over several rails UCP rates a small put or get alike either way. Copied, it takes one entry.", |it| {
+        !it.is_send() && it.built_in.transports.len() > 1 && it.size <= 4096 && it.plugin.method == Copy
     }),
+    (
+        "A get with the hint of a call that waits is copied as such a put is, also where it would add `cma` as a rail.",
+        |it| {
+            it.operation == "get(fast-completion)"
+                && it.built_in.transports.contains(&"srd".into())
+                && (it.built_in.method, it.plugin.method) == (ZeroCopy, Copy)
+        },
+    ),
     ("A short put needs no request, and a wide entry holds it inline.", |it| {
         it.operation.starts_with("put") && it.on_srd() && it.size <= 1024 && it.plugin.method == Short
     }),
