@@ -27,7 +27,7 @@ pub const FOOTER_OVERHEAD: usize = 16;
 /// Bytes before each message in a bundle.
 pub const PART_HEADER_LEN: usize = 8;
 
-const MAGIC: [u8; 3] = *b"SRD";
+const MAGIC: u8 = b'S';
 
 /// Most bytes in an active message: a segment less the introduction, in whole words.
 pub fn max_message(segment: u16) -> usize {
@@ -176,12 +176,15 @@ pub struct Introduction {
     pub conn_sn: u32,
     /// The qkey of the queue pair that it is for. A device need not check that.
     pub to: u32,
+    /// The generation that an earlier owner of that queue pair number has given the sender, or 0.
+    pub taken: u16,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct PackedIntroduction {
-    magic: [u8; 3],
+    magic: u8,
+    taken: U16,
     version: u8,
     qkey: U32,
     conn_sn: U32,
@@ -192,9 +195,10 @@ struct PackedIntroduction {
 impl Introduction {
     /// The bytes on the wire.
     pub fn emit(self) -> [u8; INTRODUCTION_LEN] {
-        let Self { gid, qkey, conn_sn, to } = self;
+        let Self { gid, qkey, conn_sn, to, taken } = self;
         transmute!(PackedIntroduction {
             magic: MAGIC,
+            taken: taken.into(),
             version: VERSION,
             qkey: qkey.into(),
             conn_sn: conn_sn.into(),
@@ -211,6 +215,7 @@ impl Introduction {
             qkey: packed.qkey.get(),
             conn_sn: packed.conn_sn.get(),
             to: packed.to.get(),
+            taken: packed.taken.get(),
         };
         let valid = packed.magic == MAGIC && packed.version == VERSION && QKEYS.contains(&introduction.qkey);
         valid.then_some((introduction, rest))
@@ -327,9 +332,9 @@ mod tests {
 
     #[test]
     fn introduction_has_fixed_bytes_and_refuses_other_versions() {
-        let introduction = Introduction { gid: Gid([9; 16]), qkey: 0x0102, conn_sn: 3, to: 4 };
+        let introduction = Introduction { gid: Gid([9; 16]), qkey: 0x0102, conn_sn: 3, to: 4, taken: 5 };
         let mut bytes = introduction.emit();
-        assert_eq!(bytes[..13], *b"SRD\x02\x02\x01\0\0\x03\0\0\0\x09");
+        assert_eq!(bytes[..13], *b"S\x05\0\x02\x02\x01\0\0\x03\0\0\0\x09");
         assert_eq!(Introduction::parse(&bytes), Some((introduction, &[][..])));
         assert_eq!(bytes[28..], [4, 0, 0, 0]);
         bytes[3] = 1;

@@ -154,8 +154,13 @@ fn nine_thousand_senders_without_a_handle_lose_no_message() {
         let (senders, mut header) = (scaled(9000) as u16, Header(0).with(Kind::Message, PLAIN));
         for round in 0..2 {
             for qp in 0..senders {
-                let from =
-                    Introduction { gid: Gid(CROWD.gid()), qkey: 7 + u32::from(qp), conn_sn: 1, to: to.qkey };
+                let from = Introduction {
+                    gid: Gid(CROWD.gid()),
+                    qkey: 7 + u32::from(qp),
+                    conn_sn: 1,
+                    to: to.qkey,
+                    taken: 0,
+                };
                 inject(
                     CROWD,
                     qp,

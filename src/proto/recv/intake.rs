@@ -193,7 +193,7 @@ impl<N: Nic> Receiver<N> {
         kind: Kind,
     ) -> Option<Verdict> {
         let (header, length) = (Header(completion.immediate), usize::from(completion.length));
-        let (Introduction { gid, qkey, conn_sn, to }, _) =
+        let (Introduction { gid, qkey, conn_sn, to, taken }, _) =
             Introduction::parse(&self.buffers.bytes(completion.req_id)[..length])?;
         // The completion's address handle is no help: its number may have been reused since.
         let (peer, is_for_us) = (Identity { gid, qp: completion.src_qp, qkey }, to == self.own_qkey);
@@ -212,7 +212,7 @@ impl<N: Nic> Receiver<N> {
             _ if !kind.is_numbered() => return None,
             _ if !is_for_us => None,
             (Kind::Recall, _) => self.peers.find(&peer, conn_sn),
-            _ => self.peers.find_or_open(io, peer, conn_sn),
+            _ => self.peers.find_or_open(io, peer, conn_sn, taken),
         };
         let Some(id) = found.filter(|&id| !self.is_closed(id)) else {
             self.peers.disown(io, peer, conn_sn);

@@ -75,8 +75,14 @@ impl<N: Nic> Peers<N> {
         siblings.find(|&id| (self.streams[id].sender(), self.streams[id].conn_sn()) == (sender, conn_sn))
     }
 
-    /// The same, made if this is its first packet.
-    pub fn find_or_open(&mut self, io: &mut Shared<N>, sender: Identity, conn_sn: u32) -> Option<StreamId> {
+    /// The same, made if this is its first packet, with any generation but `taken`.
+    pub fn find_or_open(
+        &mut self,
+        io: &mut Shared<N>,
+        sender: Identity,
+        conn_sn: u32,
+        taken: u16,
+    ) -> Option<StreamId> {
         let siblings = self.streams.siblings(sender.gid, sender.qp);
         let own = || siblings.iter().copied().filter(|&id| *self.streams[id].sender() == sender);
         if let Some(id) = self.find(&sender, conn_sn) {
@@ -95,7 +101,7 @@ impl<N: Nic> Peers<N> {
             self.forget(io, siblings.iter().copied().min_by_key(worth)?);
         }
         self.replies.probe_some(io, &mut self.streams);
-        let id = self.streams.insert(sender, conn_sn, io.nic.now());
+        let id = self.streams.insert(sender, conn_sn, taken, io.nic.now());
         self.revive(io, id);
         for sibling in self.streams.siblings(sender.gid, sender.qp) {
             self.supersede(io, sibling, &sender, conn_sn);

@@ -172,7 +172,7 @@ impl<N: Nic> Replies<N> {
     }
 
     fn introduce(&self, to: &Identity, conn_sn: u32) -> [u8; INTRODUCTION_LEN] {
-        Introduction { gid: self.own.gid, qkey: self.own.qkey, conn_sn, to: to.qkey }.emit()
+        Introduction { gid: self.own.gid, qkey: self.own.qkey, conn_sn, to: to.qkey, taken: 0 }.emit()
     }
 
     #[inline(always)]

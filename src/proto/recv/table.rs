@@ -127,8 +127,8 @@ impl<H: AddressHandle> Table<H> {
     }
 
     /// Adds a dormant stream, for which there is room among its siblings.
-    pub fn insert(&mut self, sender: Identity, conn_sn: u32, now: Duration) -> StreamId {
-        let (serial, generation) = self.next_generation(&sender);
+    pub fn insert(&mut self, sender: Identity, conn_sn: u32, taken: u16, now: Duration) -> StreamId {
+        let (serial, generation) = self.next_generation(&sender, taken);
         let stream = Stream::new(sender, conn_sn, generation, now);
         let tag = Tag::of(&stream, UNKNOWN_AH);
         let id = StreamId { index: self.items.insert(Item { stream, serial, remembered: 0 }) as u32, serial };
@@ -140,14 +140,15 @@ impl<H: AddressHandle> Table<H> {
     /// A serial number and a generation for a new stream. With the queue pair number alone, the
     /// generation tells it from all others. Only if a thousand hosts use that number does it take
     /// over the generation of another host's stream, whose address handle has long been known.
-    fn next_generation(&mut self, sender: &Identity) -> (u32, u16) {
+    fn next_generation(&mut self, sender: &Identity, taken: u16) -> (u32, u16) {
         let last_choosy = self.next_serial.wrapping_add(Header::GENERATIONS.end.into());
         let mut choosy = true;
         loop {
             self.next_serial = self.next_serial.wrapping_add(1);
             choosy &= self.next_serial != last_choosy;
             let generation = (self.next_serial % u32::from(Header::GENERATIONS.end)) as u16;
-            let in_family = self.find_by_generation(sender.gid, sender.qp, generation).is_some();
+            let in_family =
+                generation == taken || self.find_by_generation(sender.gid, sender.qp, generation).is_some();
             let shared = self.by_tag.contains_key(&Tag::new(UNKNOWN_AH, sender.qp, generation));
             if Header::GENERATIONS.contains(&generation) && !in_family && !(shared && choosy) {
                 return (self.next_serial, generation);

@@ -92,9 +92,11 @@ pub struct Connection<N: Nic> {
 }
 
 impl<N: Nic> Connection<N> {
+    /// `taken` is a generation that the peer is not to give it.
     pub fn new(
         id: ConnectionId,
         conn_sn: u32,
+        taken: u16,
         settings: &Settings,
         peer: &Address,
         handle: N::Handle,
@@ -121,7 +123,13 @@ impl<N: Nic> Connection<N> {
             unanswered: Unanswered::default(),
             id,
             peer: peer.identity,
-            introduction: Introduction { gid: own.gid, qkey: own.qkey, conn_sn, to: peer.identity.qkey },
+            introduction: Introduction {
+                gid: own.gid,
+                qkey: own.qkey,
+                conn_sn,
+                to: peer.identity.qkey,
+                taken,
+            },
             endpoints: Vec::new(),
             line: Line::default(),
             backlog: Backlog::new(id),

@@ -126,7 +126,10 @@ impl<N: Nic> Connections<N> {
             self.siblings(&peer.identity).iter().copied().find(|&id| self[id].peer() == peer.identity);
         let id = known.unwrap_or_else(|| {
             let id = self.all.vacant_key() as ConnectionId;
-            let mut connection = Connection::new(id, self.next_conn_sn, settings, peer, handle);
+            // A device that ignores qkeys gives this peer what is still being sent to an earlier owner.
+            let earlier = self.siblings(&peer.identity).iter().map(|&id| self[id].generation());
+            let taken = earlier.max().unwrap_or(0);
+            let mut connection = Connection::new(id, self.next_conn_sn, taken, settings, peer, handle);
             connection.queue_chore(&mut io.agenda);
             self.all.insert(connection);
             self.by_queue_pair.entry((peer.identity.gid, peer.identity.qp)).or_default().push(id);

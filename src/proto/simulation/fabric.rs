@@ -61,7 +61,9 @@ impl Fabric {
             (Rc::new(Cell::new(Duration::from_secs(1))), Rc::new(RefCell::new(Model::new(seed))));
         let fabric =
             Rc::new(Self { partition, scenario, clock, model, nodes, flights, recent, is_calm, lives });
-        fabric.nodes.replace((0..fabric.scenario.nodes).map(|index| fabric.start_node(index)).collect());
+        fabric.nodes.replace(
+            (0..fabric.scenario.nodes).map(|index| fabric.start_node(index, fabric.draw_qkey())).collect(),
+        );
         fabric
     }
 
@@ -77,9 +79,13 @@ impl Fabric {
         self.nodes.borrow().clone()
     }
 
+    fn draw_qkey(&self) -> u32 {
+        self.model().rng.u32(1..1 << 30)
+    }
+
     /// Each life of a node has the same queue pair number.
-    fn start_node(self: &Rc<Self>, index: usize) -> Rc<Node> {
-        let (hosts, qkey) = (self.scenario.hosts, self.model().rng.u32(1..1 << 30));
+    fn start_node(self: &Rc<Self>, index: usize, qkey: u32) -> Rc<Node> {
+        let hosts = self.scenario.hosts;
         let identity =
             Identity { gid: Gid([1 + (index % hosts) as u8; 16]), qp: (index / hosts) as u16, qkey };
         self.lives.set(self.lives.get() + 1);
@@ -92,8 +98,12 @@ impl Fabric {
     }
 
     pub fn restart(self: &Rc<Self>, index: usize) {
+        self.restart_with(index, self.draw_qkey());
+    }
+
+    pub fn restart_with(self: &Rc<Self>, index: usize, qkey: u32) {
         self.remove(index);
-        let successor = self.start_node(index);
+        let successor = self.start_node(index, qkey);
         self.nodes.borrow_mut().insert(index, successor);
     }
 

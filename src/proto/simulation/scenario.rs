@@ -74,7 +74,7 @@ impl Scenario {
         let background = rng.u8(..4) > 0;
         // Only a peer with a background thread can be told from a device that drops its packets.
         let ways = [WrongQkey::Refused, WrongQkey::Delivered, WrongQkey::Dropped];
-        Self {
+        let mut scenario = Self {
             nodes: rng.usize(2..=8),
             hosts: rng.usize(1..=5),
             steps: 3000,
@@ -97,6 +97,9 @@ impl Scenario {
                 .unwrap(),
             names_senders: rng.bool(),
             ..Self::calm(send_depth, receive_depth)
-        }
+        };
+        // With neither a qkey nor a sender, a stale packet passes for another host's once in a thousand.
+        scenario.names_senders |= scenario.wrong_qkey == WrongQkey::Delivered;
+        scenario
     }
 }

@@ -286,7 +286,8 @@ fn a_straggler_of_an_earlier_owner_ends_no_stream_that_lacks_an_address_handle()
     let fabric = Fabric::new(0, Scenario { handles: 0, ..Scenario::calm(8, 8) });
     let (node, gid, first, (current, earlier)) = (fabric.node(0), Gid([2; 16]), Header::default(), (7, 8));
     for (qkey, header) in [(current, first), (earlier, first), (current, first.next())] {
-        let bytes = Introduction { gid, qkey, conn_sn: 0, to: node.address.identity.qkey }.emit().to_vec();
+        let bytes =
+            Introduction { gid, qkey, conn_sn: 0, to: node.address.identity.qkey, taken: 0 }.emit().to_vec();
         assert!(node.accept(&Packet { from: (gid, 5), immediate: header.with(Kind::Noop, 0).0, bytes }));
         assert!(node.progress_if_woken());
     }
@@ -358,4 +359,22 @@ fn a_peer_is_not_blamed_for_answers_that_find_no_buffer() {
     script.fabric.run_with(60 * SECOND, serve);
     script.finish();
     assert!(!script.has_failed(0));
+}
+
+#[test]
+fn a_successor_never_gives_a_sender_the_generation_of_its_stale_connection() {
+    for qkey in 1..=u32::from(Header::GENERATIONS.end) {
+        let scenario = Scenario { wrong_qkey: WrongQkey::Delivered, ..Scenario::calm(8, 8) };
+        let mut script = Script::new(scenario);
+        script.fabric.restart_with(1, qkey);
+        script.endpoints.push(script.node.connect(&script.fabric.node(1)).unwrap());
+        // The new stream opens, and its `Accept` has yet to be taken.
+        script.node.progress_if_woken();
+        script
+            .fabric
+            .run_with(SECOND / 1000, |node| node.life != script.node.life && node.progress_if_woken());
+        script.send(0, 1, Duration::ZERO);
+        script.finish();
+        assert_eq!(script.fabric.model().totals.get("messages delivered"), 0);
+    }
 }
