@@ -93,24 +93,8 @@ pub unsafe extern "C" fn short<Q: DataPath>(
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
         if Target::<Q>::is_joining(ep) {
-            short_joined::<Q>(ep, id, header, payload, length)
-        } else {
-            short_alone::<Q>(ep, id, header, payload, length)
+            return short_joined::<Q>(ep, id, header, payload, length);
         }
-    }
-}
-
-/// Each path is a function of its own, so that none saves registers for another.
-#[inline(never)]
-unsafe extern "C" fn short_alone<Q: DataPath>(
-    ep: uct_ep_h,
-    id: u8,
-    header: u64,
-    payload: *const c_void,
-    length: c_uint,
-) -> ucs_status_t {
-    // SAFETY: as above.
-    unsafe {
         let message = Prefixed(header, bytes(payload, length as usize));
         Target::<Q>::attempt(ep, |core, endpoint| {
             id < MESSAGE_IDS && core.try_send_inline(endpoint, id, &message)
@@ -119,6 +103,7 @@ unsafe extern "C" fn short_alone<Q: DataPath>(
     }
 }
 
+/// Each further path is a function of its own, so that the first saves no registers for it.
 #[inline(never)]
 unsafe extern "C" fn short_joined<Q: DataPath>(
     ep: uct_ep_h,

@@ -115,24 +115,8 @@ pub unsafe extern "C" fn put_short<Q: DataPath>(
     // SAFETY: UCX passes our endpoint and the caller's bytes.
     unsafe {
         if Target::<Q>::is_joining(ep) {
-            put_short_joined::<Q>(ep, data, length, address, key)
-        } else {
-            put_short_alone::<Q>(ep, data, length, address, key)
+            return put_short_joined::<Q>(ep, data, length, address, key);
         }
-    }
-}
-
-/// Each path is a function of its own, so that none saves registers for another.
-#[inline(never)]
-unsafe extern "C" fn put_short_alone<Q: DataPath>(
-    ep: uct_ep_h,
-    data: *const c_void,
-    length: c_uint,
-    address: u64,
-    key: uct_rkey_t,
-) -> ucs_status_t {
-    // SAFETY: as above.
-    unsafe {
         Target::<Q>::attempt(ep, |core, id| {
             core.try_put_inline(id, remote(address, key), bytes(data, length as usize))
         })
@@ -140,6 +124,7 @@ unsafe extern "C" fn put_short_alone<Q: DataPath>(
     }
 }
 
+/// Each further path is a function of its own, so that the first saves no registers for it.
 #[inline(never)]
 unsafe extern "C" fn put_short_joined<Q: DataPath>(
     ep: uct_ep_h,
